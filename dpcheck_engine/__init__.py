@@ -1,0 +1,1 @@
+"""Exact clipped per-sample gradients. This package imports nothing from `dpcheck`."""
