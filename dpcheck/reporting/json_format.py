@@ -1,0 +1,53 @@
+"""The JSON report. Within a version, fields are added but never removed or changed."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from dpcheck.reporting.findings import Finding, Place, Report
+from dpcheck.reporting.outcomes import Outcome
+from dpcheck.reporting.text import display_path
+
+VERSION = 1
+
+
+def json_text(outcomes: Iterable[Outcome]) -> str:
+    return json.dumps({"version": VERSION, "targets": [_target(outcome) for outcome in outcomes]}, indent=2)
+
+
+def _target(outcome: Outcome) -> dict[str, Any]:
+    report = outcome.report or Report(engine=outcome.engine, findings=[])
+    return {
+        "target": outcome.target,
+        "status": outcome.status,
+        "engine": report.engine,
+        "findings": [_finding(finding) for finding in report.findings],
+        "verdicts": {engine: dataclasses.asdict(verdict) for engine, verdict in report.verdicts.items()},
+        "assumptions": list(report.assumptions),
+        "error": outcome.error,
+        "error_place": _place(outcome.place) if outcome.place else None,
+    }
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "code": finding.code,
+        "kind": finding.kind,
+        "severity": finding.severity,
+        "message": finding.message,
+        **_place(finding.place),
+        "related": [_place(place) for place in finding.related],
+        "effect": finding.effect,
+        "help": finding.help,
+        "modules": list(finding.modules),
+        "parameters": list(finding.parameters),
+    }
+
+
+def _place(place: Place | None) -> dict[str, Any]:
+    if place is None:
+        return dict.fromkeys(field.name for field in dataclasses.fields(Place)) | {"label": ""}
+    return dataclasses.asdict(place) | {"file": display_path(place.file)}
