@@ -1,0 +1,40 @@
+"""Loads a target in a process of its own, and runs a job on its `Subject` there."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from dpcheck.isolation import Progress, run_isolated
+from dpcheck.loading.targets import Target, parse_reference
+from dpcheck.subject import Options, Subject
+
+Result = TypeVar("Result")
+Job = Callable[[Subject, Options, Progress], Result]
+
+
+def run_on_target(
+    target: Target, job: Job[Result], progress: Progress | None = None, *, imports: Sequence[str] = ()
+) -> Result:
+    """Return `job(subject, options, progress)`. The job and its result must be picklable.
+
+    `imports` names the modules that the job needs. They are imported before the target's folder, whose
+    files could hide others of the same name, joins `sys.path`.
+
+    Raises:
+        CannotCheckError: the target did not load, the job failed, or their process died.
+    """
+    # A mistyped path is refused without the wait for torch.
+    parse_reference(target.text)
+    return run_isolated(functools.partial(_load_and_run, target, job, imports), progress)
+
+
+def _load_and_run(target: Target, job: Job[Result], imports: Sequence[str], progress: Progress) -> Result:
+    progress("loading")
+    from dpcheck.loading.subjects import load_subject
+
+    for name in imports:
+        importlib.import_module(name)
+    return job(load_subject(target), target.options, progress)

@@ -1,0 +1,144 @@
+"""Finds the model: an expression, else `make_model`, else a module-level model, else a class."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from dpcheck.errors import CannotCheckError
+from dpcheck.loading.definitions import (
+    accepts,
+    evaluate,
+    label_of,
+    place_of,
+    place_of_assignment,
+    required_names,
+    syntax_of,
+    unwrapped,
+)
+from dpcheck.loading.failures import user_code
+from dpcheck.reporting.findings import Place
+from dpcheck.tracing.sources import claim_as_user_code
+
+
+@dataclass(frozen=True)
+class FoundModel:
+    model: nn.Module
+    place: Place | None
+    assumptions: tuple[str, ...] = ()
+
+
+def find_model(module: ModuleType, expression: str | None, source: str) -> FoundModel:
+    """Build the model of `module`. `source` is the user's spelling of the module, for advice."""
+    if expression is not None:
+        return _build(expression, module, source)
+    if hasattr(module, "make_model"):
+        return _build("make_model", module, source)
+    names = _outermost_instances(module) or _outermost_classes(module)
+    if not names:
+        raise CannotCheckError(
+            f"found no model in `{label_of(module)}`: define `make_model()`, or name a class or function "
+            f"that builds one, as in '{source}:build_model()'"
+        )
+    if len(names) > 1:
+        listed = ", ".join(f"`{name}`" for name in names)
+        raise CannotCheckError(
+            f"found {len(names)} models in `{label_of(module)}`: {listed}. Name one, as in "
+            f"'{source}:{names[0]}'"
+        )
+    found = _build(names[0], module, source)
+    built = f"{names[0]}()" if isinstance(getattr(module, names[0]), type) else names[0]
+    return FoundModel(found.model, found.place, (f"the model was assumed to be `{built}`",))
+
+
+def _build(expression: str, module: ModuleType, source: str) -> FoundModel:
+    value = evaluate(expression, module)
+    name = expression.partition("(")[0].strip()
+    named = getattr(module, name, None) if name.isidentifier() else None
+    place = place_of_assignment(name, module) if isinstance(named, nn.Module | None) else place_of(named)
+    if place is not None and named is not None and _shares_package(named, module):
+        # `torchvision.models:resnet18` names a package, and means the file that defines the function.
+        claim_as_user_code(place.file)
+    if callable(value) and not isinstance(value, nn.Module):
+        if not accepts(value, 0):
+            call = (
+                _call_in_file(name, module)
+                or f"{name}({', '.join(f'{n}=...' for n in required_names(value))})"
+            )
+            needed = ", ".join(f"`{n}`" for n in required_names(value))
+            raise CannotCheckError(
+                f"`{expression}` needs arguments ({needed}): give them, as in '{source}:{call}'", place
+            )
+        expression += "()"
+        with user_code(f"`{expression}`", place):
+            value = value()
+    if not isinstance(value, nn.Module):
+        got = "None" if value is None else f"of type `{type(value).__name__}`"
+        raise CannotCheckError(f"`{expression}` must be a `torch.nn.Module`, but is {got}", place)
+    return FoundModel(value, place or place_of(type(unwrapped(value))))
+
+
+def _shares_package(definition: Any, module: ModuleType) -> bool:
+    home = getattr(definition, "__module__", None) or ""
+    return home.partition(".")[0] == module.__name__.partition(".")[0]
+
+
+def _outermost_instances(module: ModuleType) -> list[str]:
+    """Name the module-level models that are neither losses nor parts of another."""
+    first_names: dict[int, str] = {}
+    for name, value in vars(module).items():
+        if isinstance(value, nn.Module) and next(value.parameters(), None) is not None:
+            first_names.setdefault(id(value), name)
+    models = {name: getattr(module, name) for name in first_names.values()}
+    models = {name: model for name, model in models.items() if not _is_loss(type(model))}
+    parts = {id(part) for model in models.values() for part in model.modules() if part is not model}
+    return [name for name, model in models.items() if id(model) not in parts]
+
+
+def _outermost_classes(module: ModuleType) -> list[str]:
+    """Name the file's own module classes, less losses, abstract bases and the blocks of the others."""
+    classes: dict[str, type] = {}
+    for name, value in vars(module).items():
+        is_own = isinstance(value, type) and value.__module__ == module.__name__
+        if is_own and issubclass(value, nn.Module) and value not in classes.values():
+            classes[name] = value
+    blocks = {
+        node.id
+        for definition in ast.walk(syntax_of(getattr(module, "__file__", None)))
+        if isinstance(definition, ast.ClassDef) and definition.name in classes
+        if not _is_loss(classes[definition.name])
+        for statement in definition.body
+        for node in ast.walk(statement)
+        if isinstance(node, ast.Name) and node.id != definition.name
+    }
+    likely = [
+        name
+        for name, value in classes.items()
+        if name not in blocks and not _is_loss(value) and not _is_mere_base(value, list(classes.values()))
+    ]
+    return likely or list(classes)
+
+
+def _is_loss(kind: type) -> bool:
+    return any(base.__name__.endswith(("Loss", "Criterion")) for base in kind.__mro__)
+
+
+def _is_mere_base(kind: type, classes: list[type]) -> bool:
+    is_extended = any(other is not kind and issubclass(other, kind) for other in classes)
+    has_forward = getattr(kind, "forward", None) is not nn.Module.forward
+    return inspect.isabstract(kind) or (is_extended and not has_forward)
+
+
+def _call_in_file(name: str, module: ModuleType) -> str | None:
+    """Return a call of `name` with literal arguments, such as a `__main__` guard often holds."""
+    for node in ast.walk(syntax_of(getattr(module, "__file__", None))):
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == name:
+            arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+            if arguments and all(isinstance(argument, ast.Constant) for argument in arguments):
+                return ast.unparse(node).replace("'", '"')
+    return None

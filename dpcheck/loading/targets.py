@@ -1,0 +1,63 @@
+"""What the user asked to check, and how its text splits into a file or module and an expression."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, field
+
+from dpcheck.errors import CannotCheckError
+from dpcheck.loading.inputs import InputSpec
+from dpcheck.subject import Options
+
+
+@dataclass(frozen=True)
+class Target:
+    """A target as given, with every setting that bears on how it is loaded and checked."""
+
+    text: str
+    inputs: tuple[InputSpec, ...] = ()
+    loss: str | None = None
+    options: Options = field(default_factory=Options)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A file's absolute path or a module's dotted name, and an expression to evaluate in it."""
+
+    source: str
+    is_file: bool
+    expression: str | None = None
+
+
+def parse_reference(text: str) -> Reference:
+    """Split `SOURCE[:EXPRESSION]`. Both may hold colons, so the files that exist decide where."""
+    colons = [match.start() for match in re.finditer(":", text)]
+    for end in (len(text), *reversed(colons)):
+        if path := _existing_file(text[:end]):
+            return Reference(path, True, _expression(text, end))
+    if os.path.isdir(text):
+        raise CannotCheckError("it is a directory: name the Python file that holds the model")
+    source = text.partition(":")[0]
+    is_module = all(part.isidentifier() for part in source.split(".")) and not source.endswith(".py")
+    if is_module and not re.match(r"[A-Za-z]:[\\/]", text):
+        return Reference(source, False, _expression(text, len(source)))
+    named = re.match(r".*?\.py(?=:)", text)
+    raise CannotCheckError(f"there is no file `{named[0] if named else text}`")
+
+
+def _existing_file(text: str) -> str | None:
+    # A path copied from Windows keeps its backslashes, and a quoted one its tilde.
+    for spelling in (text, os.path.expanduser(text.replace("\\", os.sep))):
+        if os.path.isfile(spelling):
+            return os.path.abspath(spelling)
+    return None
+
+
+def _expression(text: str, colon: int) -> str | None:
+    if colon == len(text):
+        return None
+    expression = text[colon + 1 :].strip()
+    if not expression:
+        raise CannotCheckError(f"a name must follow the colon in `{text}`")
+    return expression
