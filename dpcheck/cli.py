@@ -1,0 +1,58 @@
+"""The command line: a group of commands, in which a target stands for `check`."""
+
+from __future__ import annotations
+
+import io
+import sys
+from typing import Any
+
+import click
+
+from dpcheck.commands.check import check
+from dpcheck.commands.rule import rule
+
+_HELP_OPTIONS = ["-h", "--help"]
+# As shells report it. Click's own 1 would read as a fault in the model.
+_INTERRUPTED = 130
+
+
+class _DefaultGroup(click.Group):
+    """Runs `check` unless the first argument names another command."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and args[0] not in (*self.commands, *_HELP_OPTIONS, "--version"):
+            args = ["check", *args]
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            sys.exit(_INTERRUPTED)
+
+    def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        formatter.write_usage(ctx.command_path, "[OPTIONS] TARGET...")
+        formatter.write_usage(ctx.command_path, "COMMAND [ARGS]...", prefix="   or: ")
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        records = [option.get_help_record(ctx) for option in (*check.params, *self.get_params(ctx))]
+        with formatter.section("Options"):
+            formatter.write_dl(
+                [record for record in records if record and record[0].startswith("-")], col_max=24
+            )
+        self.format_commands(ctx, formatter)
+
+
+@click.group(
+    "dpcheck",
+    cls=_DefaultGroup,
+    commands=[check, rule],
+    help=check.help,
+    context_settings={"help_option_names": _HELP_OPTIONS, "max_content_width": 100},
+)
+@click.version_option(package_name="dpcheck", message="dpcheck %(version)s")
+def main() -> None:
+    # Source lines may hold characters that the terminal's encoding lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

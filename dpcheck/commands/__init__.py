@@ -1,0 +1,1 @@
+"""One file a subcommand. Each imports what it needs when it runs, so that `--help` stays quick."""
