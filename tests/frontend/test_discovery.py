@@ -66,6 +66,7 @@ def test_refusals(project, source, target, cause):
         ("model = nn.Linear(5, 2).double()", "float64[5]"),
         ("model = nn.Sequential(nn.Embedding(30, 4), nn.Linear(4, 2))", "int64[12]:0..30"),
         ("model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(1352, 2))", "float32[1,28,28]"),
+        ("model = nn.Linear(5, 2, device='meta')", "float32[5]"),
         ("model = nn.LSTM(3, 4, batch_first=True)", "float32[12,3]"),
         ("model = nn.Sequential(nn.Linear(3, 4), nn.GRU(4, 4, batch_first=True))", "float32[12,3]"),
         ("model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))", "float32[3]"),

@@ -12,8 +12,7 @@ from rich.console import Console
 
 from dpcheck import CheckError
 from dpcheck.reporting.findings import Finding, Place, Report, Verdict
-from dpcheck.reporting.json_format import itertools
-import json_text
+from dpcheck.reporting.json_format import json_text
 from dpcheck.reporting.outcomes import Outcome, exit_code
 from dpcheck.reporting.progress import ERASE_LINE, ProgressLine
 from dpcheck.reporting.terminal import Layout, TerminalReporter
