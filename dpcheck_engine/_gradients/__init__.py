@@ -1,0 +1,1 @@
+"""Clipped per-sample gradients. `api` is the way in, and docs/engine.md is the map."""

@@ -1,0 +1,89 @@
+"""Runs each ATen op of a one-sample pass for a whole group of samples.
+
+This sits below autograd, which sees a batch of one. The backward pass, custom Functions, hooks,
+checkpoints and TorchScript therefore need no rules of their own, and no use of a parameter can escape.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpcheck_engine import _torch
+from dpcheck_engine._gradients.nested import map_tensors, tensors_in
+from dpcheck_engine._gradients.per_sample import Deferred, Group, PerSample
+from dpcheck_engine._gradients.rules import run_op
+from dpcheck_engine._gradients.state import State
+from dpcheck_engine._torch import aten
+
+# What sparse tensors are filed under.
+_NO_STORAGE = torch.UntypedStorage()
+
+
+class Batching(_torch.DispatchMode):
+    def __init__(self, group: Group, state: State) -> None:
+        super().__init__()
+        self.group, self.state = group, state
+        self._made_here: weakref.WeakSet[Any] = weakref.WeakSet()
+        # Plain tensors into which data was written in place, with the memory that stands in for theirs.
+        self._promoted: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+
+    def resolve(self, tensor: Tensor) -> Tensor:
+        """Return a `PerSample` for any tensor whose values differ between samples."""
+        if isinstance(tensor, PerSample):
+            if tensor.group is not self.group:
+                self.group.stop("a tensor from an earlier pass is read")
+            return tensor
+        if self._promoted and (memory := self._promoted.get(_storage(tensor))) is not None:
+            first = memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            return self.group.wrap(self.group.spread(first))
+        return tensor
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _torch.no_function_modes():
+            return self._run(func, args, kwargs or {})
+
+    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        facts = _torch.facts_of(op)
+        varies = facts.random
+        for tensor in tensors_in(args, kwargs):
+            varies |= isinstance(self.resolve(tensor), PerSample)
+        written = tensors_in(_torch.written_by(op, args, kwargs))
+        for tensor in written:
+            self._prepare_write(op, tensor, varies)
+        if not varies:
+            result = op(*args, **kwargs)
+            if not written and (not facts.view or op is aten.lift_fresh.default):
+                self._made_here.update(map(_storage, tensors_in(result)))
+            return result
+
+        given = args
+        if self._promoted:
+            args, kwargs = map_tensors(self.resolve, (args, kwargs))
+            if facts.reshapes_in_place and args[0] is not given[0]:
+                self.group.stop(f"{op} reshapes in place a tensor that was filled in place")
+        result = run_op(self.group, op, args, kwargs)
+        return given[0] if facts.writes and isinstance(result, Tensor) and facts.writes[0][0] == 0 else result
+
+    def _prepare_write(self, op: Any, tensor: Tensor, varies: bool) -> None:
+        group, tensor = self.group, self.resolve(tensor)
+        if isinstance(tensor, Deferred) or _storage(getattr(tensor, "rows", tensor)) in group.borrowed:
+            group.stop(f"{op} changes a gradient or a layer's input in place during the backward pass")
+        if isinstance(tensor, PerSample):
+            return
+        if not varies:
+            self.state.protect(tensor)
+            return
+        storage = _storage(tensor)
+        if storage not in self._made_here or storage is _NO_STORAGE:
+            group.stop(f"{op} writes per-sample values into a tensor that outlives the pass")
+        whole = tensor.detach().as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0)
+        self._promoted[storage] = whole.repeat(group.size)
+        _torch.revoke(tensor, "this tensor holds a value for each sample, which cannot be read directly")
+
+
+def _storage(tensor: Tensor) -> Any:
+    return tensor.untyped_storage() if tensor.layout == torch.strided else _NO_STORAGE

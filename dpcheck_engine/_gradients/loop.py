@@ -1,0 +1,45 @@
+"""One sample's gradient by plain autograd: the definition, and the fallback."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from dpcheck_engine._errors import StateLeakError
+from dpcheck_engine._gradients.backward import gradients
+from dpcheck_engine._gradients.batch import Batch
+from dpcheck_engine._gradients.problem import Problem
+from dpcheck_engine._gradients.rehearsal import Rehearsal, leaked
+from dpcheck_engine._gradients.taint import Taint
+from dpcheck_engine._gradients.terms import Terms
+
+
+def run_alone(
+    problem: Problem, rehearsal: Rehearsal, batch: Batch, index: int
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Return a sample's loss, and its gradient less the penalty."""
+    state = problem.state
+    with problem.isolated():
+        fields = batch.sample(index)
+        taint = Taint(state, fields, synthetic=False)
+        with taint, Terms(taint) as tracker:
+            loss = problem.loss(batch.build(fields))
+        writes = state.changes()
+        if leaks := leaked(state, taint, writes) & state.registered or rehearsal.unexpected(state, writes):
+            raise StateLeakError(leaks)
+
+        terms = tracker.of(loss)
+        taint.following = False
+        with taint:
+            data_free = gradients(terms, problem.parameters, keep_graph=True)
+            # The terms cancel exactly where they join the loss. Subtracted from the finished gradient,
+            # a large penalty would leave its rounding error in every sample.
+            seeded = [(loss, torch.ones_like(loss)), *((value, -weight) for value, weight in terms)]
+            found = gradients(seeded, problem.parameters)
+        if leaks := (state.changes().keys() - writes.keys()) & state.registered:
+            raise StateLeakError(leaks)
+
+        gradient = {name: grad.detach().to_dense() for name, grad in found.items()}
+        for name, left in rehearsal.beyond_penalty(data_free).items():
+            gradient[name] = gradient[name] + left if name in gradient else left.to_dense()
+        return loss.detach().clone(), gradient

@@ -1,0 +1,42 @@
+"""What stays the same for every pass of one call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpcheck_engine._bounds import trainable
+from dpcheck_engine._gradients.backward import checked_loss, grads_set_aside
+from dpcheck_engine._gradients.state import State
+
+LossFn = Callable[[Any, Any], Tensor]
+
+
+class Problem:
+    def __init__(self, model: nn.Module, loss_fn: LossFn) -> None:
+        if not callable(loss_fn):
+            raise TypeError(f"loss_fn must be callable as loss_fn(model, batch), not {loss_fn!r}")
+        if torch.is_inference_mode_enabled():
+            raise RuntimeError("gradients cannot be computed under torch.inference_mode()")
+        self.model, self.loss_fn = model, loss_fn
+        self.parameters = trainable(model)
+        self.state = State(model)
+
+    @contextlib.contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Run a pass that leaves no trace on the model, however it ends."""
+        try:
+            # TorchScript's optimiser would fuse ops into kernels that no mode sees.
+            with torch.enable_grad(), torch.jit.optimized_execution(False):
+                with grads_set_aside(self.parameters.values()):
+                    yield
+        finally:
+            self.state.restore()
+            torch.clear_autocast_cache()
+
+    def loss(self, batch: Any) -> Tensor:
+        return checked_loss(self.loss_fn(self.model, batch))

@@ -1,0 +1,210 @@
+"""The data-free part of a step: the penalty's gradient, and the writes to state that are kept.
+
+Both come from a pass on a template, so no record can decide their value or their presence. Further
+passes, with other values, sizes and seeds, weed out what only looks data-free.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from dpcheck_engine._errors import StateLeakError
+from dpcheck_engine._gradients.backward import gradients
+from dpcheck_engine._gradients.problem import Problem
+from dpcheck_engine._gradients.state import State, Write, same
+from dpcheck_engine._gradients.taint import Taint
+from dpcheck_engine._gradients.template import Recipe, Template
+from dpcheck_engine._gradients.terms import Term, Terms
+
+
+@dataclass
+class Rehearsal:
+    """What a pass does whatever the data is.
+
+    Attributes:
+        penalty: The gradient of the data-free terms.
+        writes: The writes to apply once, when every sample is done.
+        unsteady: The state whose new value varies with the seed or the sizes, so cannot be predicted.
+        known: Whether a template ran.
+        failure: Why none did, where one was tried.
+        missed: Set by a sample that shows a term or a write for which a template was needed.
+    """
+
+    penalty: dict[str, Tensor] = field(default_factory=dict)
+    writes: dict[str, Write] = field(default_factory=dict)
+    unsteady: set[str] = field(default_factory=set)
+    known: bool = False
+    failure: str | None = None
+    missed: bool = False
+
+    def unexpected(self, state: State, writes: Mapping[str, Write]) -> set[str]:
+        """Name the parameters and saved buffers that a sample left otherwise than the template did."""
+        names = ((writes.keys() | self.writes.keys()) & state.registered) - state.unsaved - self.unsteady
+        if not self.known:
+            self.missed |= bool(names)
+            return set()
+        return names & _differing(writes, self.writes)
+
+    def beyond_penalty(self, data_free: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Subtract the penalty from a sample's data-free gradient. What is left is clipped with it."""
+        self.missed |= not self.known and bool(data_free)
+        left = dict(data_free)
+        for name, penalty in self.penalty.items():
+            own = left.pop(name, None)
+            if own is None:
+                left[name] = -penalty
+            elif not _close(own, penalty):
+                left[name] = own.to_dense() - penalty
+        return left
+
+
+@dataclass
+class _Pass:
+    loss: Tensor
+    terms: list[Term]
+    writes: dict[str, Write]
+    with_data: set[str]
+
+
+def rehearse(problem: Problem, template: Template) -> Rehearsal:
+    runner = _Runner(problem, template)
+    accepted = runner.first_accepted(template.recipes())
+    if accepted is None:
+        return Rehearsal(failure=runner.failure)
+    recipe, first = accepted
+    if not first.terms and not first.writes:
+        return Rehearsal(known=True)
+
+    outline = (len(first.terms), sorted(first.writes), first.with_data)
+    terms, dropped, unsteady = first.terms, set(first.with_data), set()
+    resized: list[_Pass] = []
+    if template.steady != outline:
+        for other, probe in filter(None, map(runner.first_accepted, template.other_values(recipe))):
+            terms = _in_both(terms, probe.terms)
+            varying = _differing(first.writes, probe.writes) | first.with_data
+            if leaks := varying & problem.state.registered or runner.read_later(varying, recipe, other):
+                raise StateLeakError(leaks)
+            dropped |= varying
+        for _, probe in filter(None, [runner.first_accepted([replace(recipe, seed=1)])]):
+            terms = _in_both(terms, probe.terms)
+            unsteady |= _differing(first.writes, probe.writes)
+        if terms or first.writes.keys() - dropped:
+            resized = [p for _, p in filter(None, map(runner.first_accepted, template.other_sizes(recipe)))]
+        for probe in resized:
+            terms = _in_both(terms, probe.terms)
+            by_size = _differing(first.writes, probe.writes)
+            dropped |= by_size
+            unsteady |= by_size
+
+    penalty = runner.gradient(terms)
+    # Terms are matched by value, and one that is zero may still have a gradient that a size scales.
+    for probe in resized if penalty else ():
+        again = runner.gradient(_in_both(probe.terms, terms))
+        if again.keys() != penalty.keys() or not all(_close(again[n], penalty[n]) for n in penalty):
+            terms, penalty = [], {}
+    if len(terms) == len(first.terms) and dropped == first.with_data and not unsteady:
+        template.steady = outline
+    writes = {name: write for name, write in first.writes.items() if name not in dropped}
+    return Rehearsal(penalty, writes, unsteady, known=True)
+
+
+def leaked(state: State, taint: Taint, writes: Mapping[str, Write]) -> set[str]:
+    """Name all state that now holds marked data."""
+    values = {name: write.value for name, write in writes.items()} | state.replaced()
+    return taint.leaks | {name for name, value in values.items() if taint.holds_data(value)}
+
+
+class _Runner:
+    def __init__(self, problem: Problem, template: Template) -> None:
+        self.problem, self.template = problem, template
+        self.failure: str | None = None
+
+    def first_accepted(self, recipes: Iterable[Recipe]) -> tuple[Recipe, _Pass] | None:
+        for recipe in recipes:
+            if (done := self.run(recipe)) is not None:
+                return recipe, done
+        return None
+
+    def run(self, *recipes: Recipe) -> _Pass | None:
+        """Run each recipe from the state that the one before left, and describe the last."""
+        state = self.problem.state
+        with self.problem.isolated(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They would be about values that the user never gave.
+            for recipe in recipes:
+                fields = self.template.fill(recipe)
+                taint = Taint(state, fields, synthetic=True)
+                terms, loss = Terms(taint), None
+                try:
+                    with _seeded(recipe.seed, state.devices), taint, terms:
+                        loss = self.problem.loss(self.template.batch.build(fields))
+                except Exception as error:
+                    # A loss may reject made-up values. A fault of its own shows on the real samples.
+                    self.failure = self.failure or f"{type(error).__name__}: {error}"
+                writes = state.changes()
+                with_data = leaked(state, taint, writes)
+                if leaks := with_data & state.registered:
+                    raise StateLeakError(leaks)
+                if loss is None:
+                    return None
+            assert loss is not None
+            return _Pass(loss.detach().clone(), terms.of(loss), writes, with_data)
+
+    def read_later(self, names: set[str], recipe: Recipe, other: Recipe) -> set[str]:
+        """Of attributes that are given data, name those that carry it into the next pass."""
+        if not names:
+            return set()
+        after_same, after_other = self.run(recipe, recipe), self.run(other, recipe)
+        if after_same is None or after_other is None:
+            return set()
+        if not same(after_same.loss, after_other.loss):
+            return names
+        carried = names & _differing(after_same.writes, after_other.writes)
+        # A list that only grows is a log, which no pass needs.
+        return {n for n in carried & after_same.writes.keys() if type(after_same.writes[n].value) is not list}
+
+    def gradient(self, terms: list[Term]) -> dict[str, Tensor]:
+        found = gradients(terms, self.problem.parameters, keep_graph=True)
+        return {name: grad.to_dense() for name, grad in found.items()}
+
+
+@contextlib.contextmanager
+def _seeded(seed: int, devices: set[torch.device]) -> Iterator[None]:
+    """Fix the random numbers, and leave the user's streams where they were."""
+    modules = {d: torch.get_device_module(d) for d in devices if d.type not in ("cpu", "meta")}
+    host, saved = torch.get_rng_state(), {d: module.get_rng_state(d) for d, module in modules.items()}
+    try:
+        torch.default_generator.manual_seed(seed)
+        for device, module in modules.items():
+            module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        yield
+    finally:
+        torch.set_rng_state(host)
+        for device, module in modules.items():
+            module.set_rng_state(saved[device], device)
+
+
+def _differing(a: Mapping[str, Write], b: Mapping[str, Write]) -> set[str]:
+    return (a.keys() ^ b.keys()) | {n for n in a.keys() & b.keys() if not same(a[n].value, b[n].value)}
+
+
+def _in_both(terms: list[Term], others: list[Term]) -> list[Term]:
+    unmatched = [term.contribution() for term in others]
+    kept = []
+    for term in terms:
+        own = term.contribution()
+        index = next((i for i, other in enumerate(unmatched) if same(own, other)), None)
+        if index is not None:
+            del unmatched[index]
+            kept.append(term)
+    return kept
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    slack = 4 * torch.finfo(b.dtype).eps * b.abs().max() if b.numel() else 0.0
+    return bool(((a.to_dense() - b).abs() <= slack).all())

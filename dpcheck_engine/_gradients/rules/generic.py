@@ -1,0 +1,43 @@
+"""Ops with no rule here: torch's own batching rule, or else one call for each sample."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpcheck_engine import _torch
+from dpcheck_engine._gradients.nested import map_tensors, tensors_in
+from dpcheck_engine._gradients.per_sample import Group, PerSample
+
+
+def by_torch_rule(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    inputs = {id(t): t.rows for t in tensors_in(args, kwargs) if isinstance(t, PerSample)}
+    writes = _torch.facts_of(op).writes
+    try:
+        with _torch.Vmap(group.size) as vmap:
+            hidden = map_tensors(lambda t: vmap.hide(inputs[id(t)]) if id(t) in inputs else t, (args, kwargs))
+            result = map_tensors(vmap.show, op(*hidden[0], **hidden[1]))
+    except (RuntimeError, IndexError):
+        if writes:
+            raise  # Part of the write may have happened, so it cannot be tried again.
+        # Many rules cover only some arguments. A real error comes back from the plain calls.
+        return NotImplemented
+    if writes and isinstance(result, Tensor):
+        return args[0]
+    # A rule may hand back its input where the op itself makes a copy.
+    taken = {_torch.memory_of(t) for t in (*inputs.values(), *tensors_in(args, kwargs))}
+    return map_tensors(lambda t: group.fresh(t.clone() if _torch.memory_of(t) in taken else t), result)
+
+
+def one_by_one(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(index: int) -> Any:
+        own = map_tensors(lambda t: t.rows[index] if isinstance(t, PerSample) else t, (args, kwargs))
+        return op(*own[0], **own[1])
+
+    results = [call(index) for index in range(group.size)]
+    outlines = [repr(map_tensors(lambda t: t.shape, result)) for result in results]
+    group.agree(outlines, f"the result of {op} has a shape or a value that differs between samples")
+    columns = zip(*map(tensors_in, results), strict=True)
+    return map_tensors(lambda _: group.fresh(torch.stack(next(columns))), results[0])

@@ -1,0 +1,34 @@
+"""Matrix products: linear layers, and their weight gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpcheck_engine._gradients.parts import Outer, worth_deferring
+from dpcheck_engine._gradients.per_sample import Group, PerSample
+from dpcheck_engine._gradients.rules.registry import rule
+from dpcheck_engine._torch import aten
+
+
+@rule(aten.mm.default)
+def mm(group: Group, op: Any, a: Tensor, b: Tensor) -> Any:
+    height, width = a.shape[0], b.shape[1]
+    if group.defers and isinstance(b, PerSample) and a.is_floating_point():
+        # A weight's gradient is the product of output gradient and input, over the positions.
+        if worth_deferring(a.shape[1], height, width):
+            part = Outer(group.rows(a).mT, b.rows)
+            group.borrow(*part.tensors())
+            return group.defer([part], (height, width), a)
+    if isinstance(b, PerSample):
+        return group.fresh(torch.bmm(group.rows(a), b.rows))
+    return group.unfolded(group.folded(a) @ b)
+
+
+@rule(aten.addmm.default)
+def addmm(group: Group, op: Any, bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Any:
+    if isinstance(bias, PerSample) or isinstance(b, PerSample) or bias.ndim > 1:
+        return NotImplemented
+    return group.unfolded(op(bias, group.folded(a), b, **scales))

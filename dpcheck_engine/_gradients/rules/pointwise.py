@@ -1,0 +1,44 @@
+"""Elementwise ops: one call on all samples, with the axes lined up for broadcasting."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpcheck_engine import _torch
+from dpcheck_engine._gradients.nested import map_tensors, tensors_in
+from dpcheck_engine._gradients.per_sample import Group, PerSample
+from dpcheck_engine._torch import aten
+
+# Elementwise, though not tagged so. The random ones draw for each element, and so for each sample.
+ALSO_POINTWISE = {
+    *(aten._to_copy.default, aten.copy_.default, aten.fill_.Scalar, aten.zero_.default),
+    *(aten.empty_like.default, aten.zeros_like.default, aten.ones_like.default, aten.full_like.default),
+    *(aten.bernoulli_.float, aten.uniform_.default, aten.normal_.default, aten.native_dropout.default),
+    *(aten.gelu.default, aten.gelu_backward.default, aten.threshold_backward.default),
+}
+_ANY_RANK = (None, torch.preserve_format, torch.contiguous_format)
+
+
+def pointwise(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    tensors = tensors_in(args, kwargs)
+    varying = [tensor for tensor in tensors if isinstance(tensor, PerSample)]
+    if not varying:
+        return NotImplemented
+    if kwargs.get("memory_format") not in _ANY_RANK:
+        kwargs = kwargs | {"memory_format": torch.contiguous_format}
+    # A tensor with no axes yields in type promotion, which it would not with an axis of samples.
+    if any(tensor.ndim == 0 for tensor in varying) and len({tensor.dtype for tensor in tensors}) > 1:
+        return NotImplemented
+    rank = max(tensor.ndim for tensor in tensors)
+
+    def lined_up(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, PerSample):
+            return tensor
+        missing = rank - tensor.ndim
+        return tensor.rows[(slice(None), *[None] * missing)] if missing else tensor.rows
+
+    result = op(*map_tensors(lined_up, args), **map_tensors(lined_up, kwargs))
+    return args[0] if _torch.facts_of(op).writes else map_tensors(group.fresh, result)

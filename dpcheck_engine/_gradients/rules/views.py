@@ -1,0 +1,52 @@
+"""Views: taken of the first sample, then repeated on every sample's block of memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpcheck_engine import _torch
+from dpcheck_engine._gradients.nested import map_tensors
+from dpcheck_engine._gradients.per_sample import Group, PerSample
+from dpcheck_engine._gradients.rules.registry import rule
+from dpcheck_engine._torch import aten
+
+_IN_PLACE = {aten.squeeze_, aten.unsqueeze_, aten.transpose_, aten.t_, aten.as_strided_, aten.detach_}
+
+
+def view(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op in (aten.detach.default, aten.alias.default):
+        return group.wrap(args[0].rows)
+    return map_tensors(lambda first: group.wrap(_of_all(group, op, first)), _of_first(group, op, args, kwargs))
+
+
+def reshape_in_place(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op.overloadpacket not in _IN_PLACE:
+        group.stop(f"{op} replaces the memory of a tensor that depends on the sample")
+    tensor, first = args[0], _of_first(group, op, args, kwargs)
+    tensor.rows = _of_all(group, op, first)
+    _torch.restride(tensor, first.shape, first.stride(), first.storage_offset())
+    return tensor
+
+
+@rule(aten._conj.default, aten._neg_view.default)
+def flagged_view(group: Group, op: Any, tensor: PerSample) -> PerSample:
+    """These views only set a flag, which kernels called from a dispatch mode would not honour."""
+    rows = torch.conj_physical(tensor.rows) if op is aten._conj.default else tensor.rows.neg()
+    group.borrow(rows)  # A write into this copy would miss the original.
+    return group.fresh(rows)
+
+
+def _of_first(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not isinstance(args[0], PerSample) or any(isinstance(arg, PerSample) for arg in args[1:]):
+        group.stop(f"{op} takes a view that depends on the sample")
+    return op(args[0].rows[0], *args[1:], **kwargs)
+
+
+def _of_all(group: Group, op: Any, first: Tensor) -> Tensor:
+    # A view that reached past the first block would reach past the end of the last, and torch refuses that.
+    if first.untyped_storage().nbytes() % (first.itemsize * group.size):
+        group.stop(f"{op} does not divide the samples' memory evenly")
+    return group.spread(first)

@@ -1,0 +1,78 @@
+"""Decides which samples run together, and which alone."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from dpcheck_engine import _torch
+from dpcheck_engine._gradients.batch import Batch
+from dpcheck_engine._gradients.loop import run_alone
+from dpcheck_engine._gradients.problem import Problem
+from dpcheck_engine._gradients.rehearsal import Rehearsal
+from dpcheck_engine._gradients.source import Source, source_of
+from dpcheck_engine._gradients.totals import Totals
+from dpcheck_engine._gradients.vectorised import Abandoned, run_together
+
+# Up to this many groups always run as groups. Beyond it, they must hold two samples on average.
+_FEW_GROUPS = 8
+
+
+class Schedule:
+    """Runs physical batches into one set of totals.
+
+    Attributes:
+        norms: Each sample's norm, in the order given.
+        losses: Each sample's loss.
+        reason: Why the vectorised path first gave up.
+        source: Where it did.
+    """
+
+    def __init__(self, problem: Problem, rehearsal: Rehearsal, totals: Totals) -> None:
+        self._problem, self._rehearsal, self._totals = problem, rehearsal, totals
+        self.norms: list[float] = []
+        self.losses: list[float] = []
+        self.reason: str | None = None
+        self.source: Source | None = None
+
+    def run(self, batch: Batch) -> None:
+        start = len(self.norms)
+        self.norms += [math.nan] * batch.size
+        self.losses += [math.nan] * batch.size
+        pending = [list(range(batch.size))] if batch.size else []
+        spare_groups = max(_FEW_GROUPS, batch.size // 2) - 1
+        alone: list[int] = []
+        while pending:
+            samples = pending.pop()
+            try:
+                losses, gradients = run_together(self._problem, self._rehearsal, batch, samples)
+            except Abandoned as stop:
+                if stop.groups and len(stop.groups) - 1 <= spare_groups:
+                    spare_groups -= len(stop.groups) - 1
+                    pending += [[samples[i] for i in group] for group in stop.groups]
+                else:
+                    self._note(stop)
+                    alone += samples
+                continue
+            with torch.no_grad(), _torch.no_autocast():
+                norms, doubtful = self._totals.add_group(losses, gradients)
+            for sample, norm, loss in zip(samples, norms.tolist(), losses.tolist(), strict=True):
+                self.norms[start + sample], self.losses[start + sample] = norm, loss
+            alone += [samples[i] for i in doubtful]
+        for sample in sorted(alone):
+            self.losses[start + sample], self.norms[start + sample] = self._run_alone(batch, sample)
+
+    def _run_alone(self, batch: Batch, sample: int) -> tuple[float, float]:
+        try:
+            loss, gradient = run_alone(self._problem, self._rehearsal, batch, sample)
+        except Exception as error:
+            error.add_note(f"Raised on a batch that holds sample {sample} alone.")
+            raise
+        with torch.no_grad(), _torch.no_autocast():
+            return float(loss), self._totals.add_one(float(loss), gradient)
+
+    def _note(self, stop: Abandoned) -> None:
+        if self.reason is None:
+            self.source = source_of(stop.errors, self._problem.loss_fn)
+            self.reason = f"{stop} at {self.source[0]}:{self.source[1]}" if self.source else str(stop)

@@ -1,0 +1,177 @@
+"""Every private torch API that the engine uses."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import DispatchKey, _functorch
+from torch.autograd.graph import _engine_run_backward
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+no_function_modes = torch._C.DisableTorchFunction
+no_function_override = torch._C._disabled_torch_function_impl
+no_dispatch_modes = torch._C._DisableTorchDispatch
+
+# Their schemas do not declare that they update the running statistics (arguments 3 and 4).
+_BATCH_NORMS = {aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm}
+# Their schemas do not declare that they return views.
+_UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
+_BATCHING_KEYS = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "FuncTorchVmapMode")
+_VMAP_NEEDS = (
+    DispatchKey.FuncTorchDynamicLayerFrontMode,
+    DispatchKey.FuncTorchDynamicLayerBackMode,
+    DispatchKey.FuncTorchBatched,
+    DispatchKey.FuncTorchVmapMode,
+    DispatchKey.Conjugate,
+    DispatchKey.Negative,
+)
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every ATen op, below autograd, in the forward and the backward pass."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # True would import torch._dynamo, which takes seconds, at the first op.
+        return False
+
+
+@dataclass(frozen=True)
+class OpFacts:
+    """What an op's schema and tags say about it."""
+
+    writes: tuple[tuple[int, str], ...] = ()
+    opaque: bool = False
+    view: bool = False
+    reshapes_in_place: bool = False
+    takes_out: bool = False
+    pointwise: bool = False
+    random: bool = False
+    batchable: bool = False
+
+
+@functools.cache
+def facts_of(op: Any) -> OpFacts:
+    if not isinstance(op, torch._ops.OpOverload):
+        return OpFacts(opaque=True)
+    arguments = op._schema.arguments
+    return OpFacts(
+        writes=tuple((i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write),
+        view=op.is_view or op.overloadpacket in _UNDECLARED_VIEWS,
+        reshapes_in_place=torch.Tag.inplace_view in op.tags,
+        takes_out=any(a.is_out for a in arguments),
+        pointwise=torch.Tag.pointwise in op.tags,
+        random=torch.Tag.nondeterministic_seeded in op.tags,
+        batchable=any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), k) for k in _BATCHING_KEYS)
+        if op.namespace != "prim"
+        else False,
+    )
+
+
+def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Return the arguments that a call changes in place."""
+    if getattr(op, "overloadpacket", None) in _BATCH_NORMS:
+        return list(args[3:5]) if args[5] else []
+    return [args[i] if i < len(args) else kwargs.get(name) for i, name in facts_of(op).writes]
+
+
+def memory_of(tensor: Tensor) -> int:
+    """Identify the memory that a tensor shares with its views, for as long as one of them lives."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def hollow(cls: type, shape: Sequence[int], strides: Sequence[int] | None, offset: int, like: Any) -> Any:
+    """Make an instance of a tensor subclass that has metadata and no memory."""
+    tensor = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=like.dtype, device=like.device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def restride(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> None:
+    """Change a hollow tensor's metadata."""
+    with no_dispatch_modes():
+        tensor.as_strided_(shape, strides, offset)
+
+
+def revoke(tensor: Tensor, message: str) -> None:
+    """Make every direct read of a tensor's memory raise."""
+    torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)
+
+
+class Vmap:
+    """Applies torch's batching rule for one op, from inside a dispatch mode."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def __enter__(self) -> Vmap:
+        # A dispatch mode runs with every key above its own switched off, those of vmap included.
+        excluded = torch._C._dispatch_tls_local_exclude_set()
+        for key in _VMAP_NEEDS:
+            excluded = excluded.remove(key)
+        self._keys = torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+        self._keys.__enter__()
+        self._level = _functorch._vmap_increment_nesting(self._size, "different")
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        _functorch._vmap_decrement_nesting()
+        self._keys.__exit__(*error)
+
+    def hide(self, rows: Tensor) -> Tensor:
+        return _functorch._add_batch_dim(rows, 0, self._level)
+
+    def show(self, tensor: Tensor) -> Tensor:
+        return _functorch._remove_batch_dim(tensor, self._level, self._size, 0)
+
+
+def run_backward(
+    outputs: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequence[Tensor], *, keep_graph: bool
+) -> Any:
+    """Return the gradients of `inputs`; where there are none, accumulate into every leaf's `.grad`.
+
+    Unlike `torch.autograd.grad`, this leaves function modes on for code that a checkpoint runs again.
+    """
+    return _engine_run_backward(
+        tuple(outputs), tuple(seeds), keep_graph, False, tuple(inputs), True, accumulate_grad=not inputs
+    )
+
+
+def without_fused_rnn(run: Callable[[], Any]) -> Any:
+    """Run a recurrent layer as its matrix products, and not as one opaque kernel."""
+    mkldnn, cudnn = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    torch._C._set_cudnn_enabled(False)
+    try:
+        return run()
+    finally:
+        torch._C._set_mkldnn_enabled(mkldnn)
+        torch._C._set_cudnn_enabled(cudnn)
+
+
+@contextlib.contextmanager
+def no_autocast() -> Iterator[None]:
+    with torch._C._DisableAutocast():
+        yield
+
+
+def registries(module: nn.Module) -> tuple[Any, Any, Any, set[str]]:
+    """Return a module's own parameters, buffers and children, and its buffers that are not saved."""
+    return module._parameters, module._buffers, module._modules, module._non_persistent_buffers_set
+
+
+def script_attributes(module: nn.Module) -> list[str]:
+    """Name the state that a TorchScript module keeps outside its `__dict__`."""
+    module = vars(module).get("_actual_script_module", module)
+    kind = vars(module).get("_concrete_type")
+    own = [*module._parameters.keys(), *module._buffers.keys()]
+    return list(dict.fromkeys([*own, *(kind.get_attributes() if kind else ())]))
