@@ -89,7 +89,7 @@ def memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
-def hollow(cls: type, shape: Sequence[int], strides: Sequence[int] | None, offset: int, like: Any) -> Any:
+def hollow(cls: type, shape: Sequence[int], strides: Any, offset: int | None, like: Any) -> Any:
     """Make an instance of a tensor subclass that has metadata and no memory."""
     tensor = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=like.dtype, device=like.device)
     torch._C._set_throw_on_mutable_data_ptr(tensor)

@@ -128,7 +128,7 @@ class Group:
     def defer(
         self, parts: list[Part], shape: Sequence[int], like: Any, common: Tensor | None = None
     ) -> Deferred:
-        made = _torch.hollow(Deferred, shape, None, 0, like)
+        made = _torch.hollow(Deferred, shape, None, None, like)
         made.parts, made.common, made.group = parts, common, self
         return made
 
