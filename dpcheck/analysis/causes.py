@@ -1,0 +1,86 @@
+"""Sets the graph's suspects against the numbers: which of them do couple the samples?"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from dpcheck.analysis.coupling import Coupling
+from dpcheck.analysis.runs import Run
+from dpcheck.tracing.trace import Op, op_of
+from dpcheck.witness.bench import Bench
+from dpcheck.witness.escapes import influence_of_escapes
+from dpcheck.witness.separability import Separability, measure_separability
+
+
+@dataclass
+class Causes:
+    """`measured` is the most telling measurement: one with a fault if there is any."""
+
+    measured: Separability
+    first: Separability
+    mixers: list[Op] = field(default_factory=list)
+    normalisers: dict[Op, Op] = field(default_factory=dict)
+    # Data left the graph at these, and one of them must be the cause.
+    unproven: list[Op] = field(default_factory=list)
+    # Branches on the whole batch that changed no gradient.
+    branches: list[Op] = field(default_factory=list)
+
+    @property
+    def confirmed(self) -> bool:
+        return self.measured.coupled
+
+
+def _suspects_anything(run: Run) -> bool:
+    coupling = run.coupling
+    return bool(coupling.mixers or coupling.normalisers or coupling.routers) or any(
+        op.escapes for op in run.trace.ops
+    )
+
+
+def find_causes(bench: Bench, runs: list[Run], *, mean: bool) -> Causes:
+    first = measured = measure_separability(bench, runs[0], mean=mean, first=True)
+    for run in runs[1:]:
+        if measured.faultless and _suspects_anything(run):
+            measured = measure_separability(bench, run, mean=mean, first=False)
+    if measured.faultless:
+        measured = first
+
+    causes = Causes(measured, first)
+    # The same line of the user's makes an op in every run, so the run with the most suspects speaks for all.
+    richest = max([measured.run, *runs], key=lambda run: _count_suspects(run.coupling)).coupling
+    causes.mixers, causes.normalisers = list(richest.mixers), dict(richest.normalisers)
+    if not measured.coupled:
+        ops = measured.run.trace.ops
+        causes.branches = [op for op in ops if op.escapes and op.effect.mixed and isinstance(op.value, bool)]
+        return causes
+
+    influences = influence_of_escapes(bench, measured.run)
+    for op, influence in influences.items():
+        if influence == "changes":
+            causes.mixers.append(op)
+        elif influence == "scales":
+            causes.normalisers[op] = op
+    if not causes.mixers and not causes.normalisers:
+        uneven = [op for op in measured.run.coupling.sums if _sums_a_selection(op)]
+        if uneven:
+            causes.normalisers = {op: op for op in uneven}
+        else:
+            causes.unproven = [op for op, influence in influences.items() if influence == "unknown"]
+            causes.unproven += measured.run.coupling.routers
+    return causes
+
+
+def _count_suspects(coupling: Coupling) -> int:
+    return len(coupling.mixers) + len(coupling.normalisers)
+
+
+def _sums_a_selection(op: Op) -> bool:
+    """Tell whether a mask chose the terms, so that their number, as `len()` gives it, depends on the data."""
+    step: Op | None = op
+    for _ in range(12):
+        if step is None:
+            return False
+        if step.name == "masked_select" or any(o.argument == "indices" and o.owned for o in step.operands):
+            return step.name in ("masked_select", "index") and not step.effect.mixed
+        step = next((op_of(operand.node) for operand in step.operands if operand.needs_gradient), None)
+    return False

@@ -1,0 +1,137 @@
+"""Everything that the rules may read. Each fact is computed at most once, when first asked for."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from dpcheck.analysis.causes import Causes, find_causes
+from dpcheck.analysis.hooked_calls import HookedCall, hooked_calls
+from dpcheck.analysis.optimizers import OptimizerFacts
+from dpcheck.analysis.places import Places
+from dpcheck.analysis.runs import Run
+from dpcheck.engines import Engine
+from dpcheck.engines.opacus_plan import Hooked
+from dpcheck.engines.opacus_wrapping import Wrapping
+from dpcheck.subject import Subject
+from dpcheck.witness.bench import Bench
+from dpcheck.witness.failures import Failure
+from dpcheck.witness.gradients import Gradients, gap_between
+from dpcheck.witness.layers import CallProbe, Measured
+from dpcheck.witness.real_opacus import Disagreement, OpacusStep
+from dpcheck.witness.state import Leaks, find_leaks
+
+# A recurrent cell's later calls show nothing that its first ones do not.
+_REPLAYS_PER_MODULE = 2
+
+
+@dataclass(eq=False, kw_only=True)
+class Facts:
+    subject: Subject
+    bench: Bench
+    plan: list[Hooked]
+    runs: list[Run]
+    failed_sizes: dict[int, Failure]
+    places: Places
+    wrapping: Wrapping | None
+    optimizer: OptimizerFacts | None
+    was_training: bool
+    batch_first: bool
+    loss_reduction: str
+    progress: Callable[[str], None]
+
+    @cached_property
+    def parameter_names(self) -> dict[int, str]:
+        return {id(parameter): name for name, parameter in self.bench.root.named_parameters()}
+
+    @cached_property
+    def calls(self) -> list[HookedCall]:
+        """The calls of hooked modules in all runs, in order."""
+        return [call for run in self.runs for call in hooked_calls(run, self.plan)]
+
+    @cached_property
+    def accepted_calls(self) -> list[HookedCall]:
+        """The calls that Opacus would get as far as computing gradients for."""
+        return [c for c in self.calls if c.live and not c.hooked.refusal and not c.hooked.provisional]
+
+    @cached_property
+    def causes(self) -> Causes:
+        self.progress("comparing with the one-sample loop")
+        return find_causes(self.bench, self.runs, mean=self.loss_reduction == "mean")
+
+    @cached_property
+    def leaks(self) -> Leaks:
+        run = max(
+            self.runs, key=lambda run: (sum(write.owned for write in run.writes.values()), len(run.writes))
+        )
+        return find_leaks(self.bench, run.batch, run.writes)
+
+    @cached_property
+    def layer_measurements(self) -> list[Measured]:
+        self.progress("measuring the layers")
+        self.bench.reset()
+        found: list[Measured] = []
+        replays: Counter[Hooked] = Counter()
+        for call in self.accepted_calls:
+            if call.signature_problem or call.is_loss or not call.row_count:
+                continue
+            probe = CallProbe(self.bench, call.hooked, call.call, call.evidence)
+            if call.hooked.method == "rule":
+                found += probe.built_in_rule()
+            elif replays[call.hooked] < (_REPLAYS_PER_MODULE if call.run is self.runs[0] else 1):
+                replays[call.hooked] += 1
+                found.append(probe.per_sample_function())
+                self.bench.reset()
+        return found
+
+    @cached_property
+    def misattributed(self) -> list[tuple[HookedCall, float]]:
+        """Calls whose rows the graph cannot give to samples, where numbers show that they are not theirs."""
+        run, loop = self.runs[0], self.causes.first.loop
+        calls = [call for call in self.accepted_calls if call.run is run]
+        unhooked = {id(use.parameter) for use in run.flow.unhooked}
+        if (
+            loop is None
+            or not loop.lengths
+            or not self.causes.measured.faultless
+            or not self.causes.first.repeatable
+        ):
+            return []
+        self.bench.reset()
+        found = []
+        for doubtful in {call.hooked: call for call in calls if call.rows == "undecided"}.values():
+            covers = doubtful.hooked.covers
+            related = [call for call in calls if call.hooked.covers & covers]
+            if covers & unhooked or any(
+                c.signature_problem or c.row_count != run.batch.size for c in related
+            ):
+                continue
+            total = Gradients({})
+            with self.bench.pinned(run.batch):
+                for call in related:
+                    total.accumulate(
+                        CallProbe(self.bench, call.hooked, call.call, call.evidence).weighted_gradient()
+                    )
+            scale = run.batch.size if self.loss_reduction == "mean" else 1
+            own = [name for name, p in self.bench.parameters.items() if id(p) in covers]
+            got = {name: total.by_name[name] * scale for name in own if name in total.by_name}
+            gap = gap_between(Gradients(loop.weighted.by_name | got), loop.weighted)
+            if gap.worst > 3 * self.bench.rounding:
+                found.append((doubtful, gap.worst))
+        return found
+
+    def opacus_disagreement(self, engine: Engine) -> Disagreement | None:
+        loop = self.causes.first.loop
+        if loop is None:
+            return None
+        self.progress("taking a step with Opacus")
+        replays_all = self.wrapping is not None and self.wrapping.force_functorch
+        return OpacusStep(
+            bench=self.bench,
+            batch=self.runs[0].batch,
+            mode="ghost" if engine.ghost else "functorch" if replays_all else "hooks",
+            batch_first=self.batch_first,
+            loss_reduction=self.loss_reduction,
+        ).disagreement(loop)

@@ -1,0 +1,107 @@
+"""Chooses the user's own line for an op or a layer, and the related places that explain it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from dpcheck.reporting.findings import Place
+from dpcheck.tracing.sources import Stack
+
+if TYPE_CHECKING:
+    from dpcheck.tracing.trace import ModuleCall, Op
+
+_MOST_RELATED = 4
+
+
+@dataclass(frozen=True)
+class Location:
+    place: Place | None = None
+    related: tuple[Place, ...] = ()
+
+    def also(self, *places: Place | None, label: str | None = None) -> Location:
+        """Add related places on lines that are not yet shown."""
+        shown = [self.place, *self.related] if self.place else list(self.related)
+        for place in filter(None, places):
+            if len(shown) <= _MOST_RELATED and all(
+                (place.file, place.line) != (p.file, p.line) for p in shown
+            ):
+                shown.append(place if label is None else dataclasses.replace(place, label=label))
+        if self.place is None and shown:
+            shown[0] = dataclasses.replace(shown[0], label="")
+        return Location(shown[0], tuple(shown[1:])) if shown else self
+
+
+def written_at(stack: Stack) -> Place | None:
+    """Return the innermost line outside torch, be it the user's or a library's."""
+    frame = stack.innermost("user", "library")
+    return frame.place() if frame else None
+
+
+def site_of(stack: Stack) -> tuple[str, int] | None:
+    place = written_at(stack)
+    return (place.file, place.line) if place else None
+
+
+def function_of(stack: Stack) -> object:
+    frame = stack.innermost("user", "library")
+    return frame and frame.code
+
+
+def at_stack(stack: Stack) -> Location:
+    return Location(stack.user_place()).also(written_at(stack), label="in the library")
+
+
+class Places:
+    def __init__(self, births: dict[str, Stack]) -> None:
+        self._births = births
+
+    def built(self, path: str, *, directly: bool = True) -> Place | None:
+        """Return where the user built the module at `path`, or the nearest module that holds it."""
+        while True:
+            stack = self._births.get(path, Stack())
+            frame = stack.innermost("user", "library")
+            if frame is not None:
+                return frame.place() if frame.author == "user" else None if directly else stack.user_place()
+            if "." not in path:
+                return None
+            path = path.rpartition(".")[0]
+
+    def _within(self, stack: Stack, call: ModuleCall | None) -> Location:
+        here = at_stack(stack)
+        if call is None:
+            return here
+        # A layer that only a container calls has no line of the user's but the one that built it.
+        frames = {
+            s.innermost("user") for s in (stack, call.stack, call.parent.stack if call.parent else stack)
+        }
+        built = self.built(call.path)
+        if len(frames) == 1 and built and call.parent:
+            return Location(built).also(*here.related).also(here.place, label="called from here")
+        return here
+
+    def op(self, op: Op) -> Location:
+        return self._within(op.stack, op.call)
+
+    def ops(self, ops: Iterable[Op], label: str = "and here") -> Location:
+        first, *rest = ops
+        return self.op(first).also(*(self.nearest(op) for op in rest[:50]), label=label)
+
+    def nearest(self, op: Op) -> Place | None:
+        """Return the one line that best shows `op`, even if that is in a library."""
+        frame = op.stack.innermost("user", "library")
+        return frame.place() if frame and frame.author == "library" else self.op(op).place
+
+    def call(self, call: ModuleCall) -> Location:
+        return self._within(call.stack, call).also(self.built(call.path), label="built here")
+
+    def module(self, path: str, call: ModuleCall | None = None) -> Location:
+        location = Location(self.built(path))
+        if call is not None and location.place is None:
+            location = at_stack(call.stack)
+        elif call is not None:
+            location = location.also(call.stack.user_place(), label="called here")
+        in_library = written_at(self._births.get(path, Stack()))
+        return location.also(self.built(path, directly=False), in_library, label="built here")

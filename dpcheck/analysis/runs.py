@@ -1,0 +1,135 @@
+"""One recorded forward and backward pass, and the batches to make them on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpcheck import torch_internals
+from dpcheck.analysis.coupling import Coupling, find_coupling
+from dpcheck.analysis.gradient_flow import GradientFlow, UnhookedUse, follow_gradients
+from dpcheck.batches import Batch, axes_by_comparison, read_batch
+from dpcheck.engines.opacus_plan import Hooked
+from dpcheck.errors import CannotCheckError
+from dpcheck.subject import Subject
+from dpcheck.tracing.recorder import Recorder
+from dpcheck.tracing.trace import Trace
+from dpcheck.witness import randomness
+from dpcheck.witness.bench import Bench
+from dpcheck.witness.failures import Failure
+from dpcheck.witness.gradients import Gradients
+from dpcheck.witness.state import Write, writes_of_pass
+
+# Two sizes, so that an axis that happens to be as long as one batch is not taken for the samples.
+# A small model gets more batches, for faults that only some data shows.
+_SIZES, _MORE_SIZES = (5, 3), (7, 4, 6)
+_SMALL_MODEL = 200_000
+_MOST_ROWS = 64
+
+
+@dataclass(eq=False)
+class Run:
+    batch: Batch
+    trace: Trace
+    flow: GradientFlow
+    coupling: Coupling
+    gradient: Gradients
+    # What reached each parameter past the hooks: from terms that read no data, and from the rest.
+    penalty: Gradients
+    unhooked: Gradients
+    writes: dict[str, Write]
+
+
+def record_run(bench: Bench, batch: Batch, plan: list[Hooked]) -> Run:
+    bench.reset()
+    names = {id(parameter): name for name, parameter in bench.parameters.items()}
+    shares: dict[bool, dict[str, Tensor]] = {True: {}, False: {}}
+
+    def keep_share(use: UnhookedUse) -> None:
+        name, kept = names[id(use.parameter)], shares[use.added_at is not None]
+
+        def hook(gradients: tuple[Tensor | None, ...], _: Any) -> None:
+            if (share := gradients[use.slot]) is not None:
+                kept[name] = share.detach().to_dense() + kept.get(name, 0)
+
+        use.node.register_hook(hook)
+
+    foreign_state = randomness.foreign_random_state()
+    with (
+        writes_of_pass(bench) as find_writes,
+        torch_internals.reentrant_checkpoints_inlined(),
+        bench.pinned(batch) as part,
+    ):
+        recorder = Recorder(bench.root, part)
+        with recorder.watching_modules():
+            loss = recorder.forward(lambda: bench.loss(part))
+            if not loss.isfinite().all():
+                raise CannotCheckError("the loss is not finite, so its gradients cannot be compared")
+            flow = follow_gradients(loss, recorder.trace, plan)
+            for use in {(use.node, use.slot): use for use in flow.unhooked}.values():
+                if id(use.parameter) in names:
+                    keep_share(use)
+            parameters = list(bench.parameters.values())
+            found = torch.autograd.grad(loss, parameters, allow_unused=True) if loss.requires_grad else ()
+        writes = find_writes(recorder.trace)
+    bench.uses_foreign_randomness |= foreign_state != randomness.foreign_random_state()
+    gradient = Gradients(
+        {n: g.to_dense() for n, g in zip(bench.parameters, found, strict=False) if g is not None}
+    )
+    if not gradient.is_finite():
+        raise CannotCheckError("the gradient of the loss is not finite, so it cannot be compared")
+    trace = recorder.trace
+    return Run(batch, trace, flow, find_coupling(trace), gradient, *map(Gradients, shares.values()), writes)
+
+
+def _made_batches(make_batch: Callable[[int], Any], sizes: tuple[int, ...]) -> Iterator[Batch]:
+    made = []
+    for seed, size in enumerate(sizes, 1):
+        randomness.seed_everything(seed)
+        try:
+            made.append(make_batch(size))
+        except (Exception, SystemExit) as error:
+            raise Failure.of(error).cannot_check(f"make_batch({size}) failed") from error
+    axes = axes_by_comparison(made[0], sizes[0], made[1], sizes[1])
+    if not axes:
+        raise CannotCheckError("make_batch(n) must return n samples, but no field of it follows n")
+    return (Batch(data, size, axes) for data, size in zip(made, sizes, strict=True))
+
+
+def _parts_of(whole: Batch) -> list[Batch]:
+    first = min(whole.size, _SIZES[0])
+    second = min(whole.size, _MOST_ROWS) if whole.size > first else first - 1 if first > 2 else 3
+    return [whole.take([row % whole.size for row in range(size)]) for size in (first, second)]
+
+
+def record_runs(
+    bench: Bench, subject: Subject, plan: list[Hooked], *, batch_first: bool
+) -> tuple[list[Run], dict[int, Failure]]:
+    """Return the runs that worked, and by batch size, how the others failed."""
+    last_resort = None
+    if subject.make_batch is None:
+        whole = read_batch(subject.batch, batch_first=batch_first)
+        batches, last_resort = _parts_of(whole), whole if whole.size > _MOST_ROWS else None
+    else:
+        small = sum(p.numel() for p in bench.root.parameters()) < _SMALL_MODEL
+        batches = list(_made_batches(subject.make_batch, _SIZES + _MORE_SIZES if small else _SIZES))
+
+    runs: list[Run] = []
+    failures: dict[int, Failure] = {}
+    for batch in (*batches, last_resort):
+        if batch is None or (batch is last_resort and runs):
+            continue
+        try:
+            runs.append(record_run(bench, batch, plan))
+        except (Exception, SystemExit) as error:
+            failures[batch.size] = Failure.of(error, batch)
+            if failures[batch.size].is_ours:
+                raise
+    if not runs:
+        raise next(iter(failures.values())).cannot_check("the loss cannot be run on the batch")
+    bench.uses_torch_randomness = any(op.draws for run in runs for op in run.trace.ops)
+    return runs, failures

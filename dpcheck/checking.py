@@ -1,0 +1,144 @@
+"""One whole check: record the runs, gather the facts, and ask every rule for every engine."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from dpcheck.analysis.facts import Facts
+from dpcheck.analysis.optimizers import read_optimizer
+from dpcheck.analysis.places import Places
+from dpcheck.analysis.runs import record_runs
+from dpcheck.batches import read_batch
+from dpcheck.engines import ENGINES, Engine
+from dpcheck.engines.opacus_plan import plan_hooks
+from dpcheck.engines.opacus_wrapping import Wrapping, unwrapped, wrapping_of
+from dpcheck.errors import CannotCheckError
+from dpcheck.reporting.findings import Finding, Report, Verdict
+from dpcheck.rules import catalogue
+from dpcheck.subject import Options, Subject
+from dpcheck.torch_internals import is_lazy
+from dpcheck.tracing.births import birth_of
+from dpcheck.tracing.sources import place_of_definition
+from dpcheck.witness import real_opacus
+from dpcheck.witness.bench import Bench
+from dpcheck.witness.failures import Failure
+from dpcheck.witness.randomness import random_state_kept
+
+T = TypeVar("T")
+
+_SEVERITY_ORDER = ("error", "warning", "note")
+
+
+def check_subject(
+    subject: Subject, options: Options, progress: Callable[[str], None] | None = None
+) -> Report:
+    _validate(subject)
+    progress = progress or (lambda phase: None)
+    wrapping = wrapping_of(subject.model)
+    batch_first = _setting("batch_first", options.batch_first, wrapping, default=True)
+    loss_reduction = _setting("loss_reduction", options.loss_reduction, wrapping, default="mean")
+    assumptions, engine = list(subject.assumptions), options.engine
+    if wrapping and wrapping.ghost and engine == "opacus":
+        engine = "opacus-ghost"
+        assumptions.append(
+            "the model is already wrapped for ghost clipping, so the verdict is for opacus-ghost"
+        )
+
+    root = unwrapped(subject.model)
+    optimizer = None if subject.optimizer is None else read_optimizer(subject.optimizer, root)
+    places = Places({path: birth_of(module) for path, module in root.named_modules()})
+    with torch.inference_mode(False):
+        model = _materialised(subject, batch_first) if is_lazy(root) else subject.model
+        bench = Bench(model, unwrapped(model), subject.loss_fn)
+    was_training = root.training
+    with bench.borrowed():
+        bench.reset()
+        replays_all = wrapping is not None and wrapping.force_functorch
+        plan = plan_hooks(bench.root, batch_first=batch_first, force_functorch=replays_all)
+        progress("tracing")
+        runs, failed_sizes = record_runs(bench, subject, plan, batch_first=batch_first)
+        facts = Facts(
+            subject=subject,
+            bench=bench,
+            plan=plan,
+            runs=runs,
+            failed_sizes=failed_sizes,
+            places=places,
+            wrapping=wrapping,
+            optimizer=optimizer,
+            was_training=was_training,
+            batch_first=batch_first,
+            loss_reduction=loss_reduction,
+            progress=progress,
+        )
+        findings = {name: _findings(facts, each) for name, each in ENGINES.items()}
+        if ENGINES[engine].uses_hooks and not _verdict(findings[engine]).errors and real_opacus.caveat():
+            assumptions.append(real_opacus.caveat())
+    verdicts = {name: _verdict(found) for name, found in findings.items()}
+    return Report(engine=engine, findings=findings[engine], verdicts=verdicts, assumptions=tuple(assumptions))
+
+
+def _validate(subject: Subject) -> None:
+    if not isinstance(subject.model, nn.Module):
+        raise CannotCheckError(f"the model must be a torch.nn.Module, not {type(subject.model).__name__}")
+    if not callable(subject.loss_fn):
+        raise CannotCheckError(
+            f"loss_fn must be a function of (model, batch), not {type(subject.loss_fn).__name__}"
+        )
+    if subject.optimizer is not None and not hasattr(subject.optimizer, "param_groups"):
+        raise CannotCheckError(
+            f"the optimizer must be a torch optimizer, not {type(subject.optimizer).__name__}"
+        )
+    if not any(parameter.requires_grad for parameter in subject.model.parameters()):
+        raise CannotCheckError("the model has no trainable parameter", subject.place)
+    if any(parameter.is_meta for parameter in subject.model.parameters()):
+        raise CannotCheckError(
+            "the model's parameters are on the meta device, so it cannot be run", subject.place
+        )
+
+
+def _setting(name: str, given: T | None, wrapping: Wrapping | None, default: T) -> T:
+    wrapped = getattr(wrapping, name, None)
+    if given is not None and wrapped is not None and given != wrapped:
+        raise CannotCheckError(
+            f"{name}={given!r} was asked for, but Opacus already wraps the model with {wrapped!r}"
+        )
+    return given if given is not None else wrapped if wrapped is not None else default
+
+
+def _materialised(subject: Subject, batch_first: bool) -> nn.Module:
+    """Return a copy whose lazy layers have their shapes: the first call changes them for good."""
+    with random_state_kept():
+        try:
+            model = copy.deepcopy(subject.model)
+            given = subject.make_batch(3) if subject.make_batch else subject.batch
+            subject.loss_fn(model, read_batch(given, batch_first=batch_first).take().data)
+        except Exception as error:
+            raise Failure.of(error).cannot_check("the lazy layers cannot be materialised") from error
+    if is_lazy(model):
+        names = [name for name, parameter in model.named_parameters() if nn.parameter.is_lazy(parameter)]
+        raise CannotCheckError(f"the loss never calls the lazy layers that hold {', '.join(names)}")
+    return model
+
+
+def _findings(facts: Facts, engine: Engine) -> list[Finding]:
+    rules = catalogue().values()
+    found = [finding for rule in rules if not rule.last_resort for finding in rule.apply(facts, engine)]
+    if not _verdict(found).errors:
+        found += [finding for rule in rules if rule.last_resort for finding in rule.apply(facts, engine)]
+    fallback = facts.subject.place or place_of_definition(facts.subject.loss_fn)
+    placed = [finding if finding.place else dataclasses.replace(finding, place=fallback) for finding in found]
+    return sorted(
+        placed, key=lambda f: (_SEVERITY_ORDER.index(f.severity), f.file or "", f.line or 0, f.code)
+    )
+
+
+def _verdict(findings: list[Finding]) -> Verdict:
+    severities = [finding.severity for finding in findings]
+    return Verdict(errors=severities.count("error"), warnings=severities.count("warning"))

@@ -1,0 +1,44 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from dpcheck.analysis.places import at_stack
+from dpcheck.engines import Engine
+from dpcheck.rules._rule import Fault, rule
+
+if TYPE_CHECKING:
+    from dpcheck.analysis.facts import Facts
+
+
+@rule("DP408", kind="unsupported")
+def fails_on_some_batches(facts: Facts, engine: Engine) -> Iterator[Fault]:
+    """The loss fails on a sample alone, or on some batches.
+
+    A sample's gradient is that of a batch that holds it alone, so without that nothing can be confirmed.
+    Poisson sampling also draws batches of every size. The usual causes are a bare `squeeze()`, which drops
+    the sample axis of a batch of one, and a batch size written into the model.
+
+    Example:
+        def loss_fn(model, batch):
+            x, y = batch
+            return F.binary_cross_entropy_with_logits(model(x)[:, :1].squeeze(), y / 2)
+
+    Instead:
+        def loss_fn(model, batch):
+            x, y = batch
+            return F.binary_cross_entropy_with_logits(model(x)[:, :1].squeeze(1), y / 2)
+    """
+    causes = facts.causes
+    failures = dict(facts.failed_sizes)
+    # A loss that couples its samples often cannot take one alone, which is then no second fault.
+    if causes.first.alone and not (causes.confirmed and (causes.mixers or engine.uses_hooks)):
+        failures.setdefault(1, causes.first.alone)
+    for size, failure in list(failures.items())[:1]:
+        where = "a sample alone" if size == 1 else f"a batch of {size} samples"
+        yield Fault(
+            f"the loss runs on {facts.runs[0].batch.size} samples, but fails on {where}: {failure.text}",
+            at_stack(failure.stack),
+            "the gradients could not be confirmed, and Poisson sampling draws batches of every size",
+            "make the model and the loss work for any samples and any number of them, also one",
+        )

@@ -1,0 +1,122 @@
+"""Gives each sample the same random draws alone as it has in its batch."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpcheck.torch_internals import DispatchMode, Operator, signature_of
+from dpcheck.tracing.sources import Frame, Stack
+
+
+@contextlib.contextmanager
+def random_state_kept() -> Iterator[None]:
+    numpy = sys.modules.get("numpy")
+    python_state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        with torch.random.fork_rng(devices=devices):
+            yield
+    finally:
+        random.setstate(python_state)
+        if numpy:
+            numpy.random.set_state(numpy_state)
+
+
+def seed_everything(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+
+
+def foreign_random_state() -> object:
+    """Return something that changes whenever Python's or NumPy's generator is used."""
+    numpy = sys.modules.get("numpy")
+    state = numpy.random.get_state() if numpy else (None, None, None)
+    return random.getstate(), None if state[1] is None else state[1].tobytes(), state[2]
+
+
+def current_site() -> Frame | None:
+    return Stack.capture(sys._getframe(1)).innermost("user", "library")
+
+
+class Draws:
+    """The random tensors of a run on a whole batch, by the place that drew them."""
+
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = batch_size
+        self.by_site: dict[object, list[Tensor]] = defaultdict(list)
+        self.recorded = False
+        # False once some draw could not be matched to the samples.
+        self.repeatable = True
+
+
+class PinnedRandomness(DispatchMode):
+    """Dropout keeps everything. Other draws are recorded on the whole batch, then dealt out by row."""
+
+    def __init__(self, draws: Draws, rows: Sequence[int]) -> None:
+        super().__init__()
+        self._draws, self._rows = draws, list(rows)
+        self._seen: Counter[object] = Counter()
+
+    def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        signature, kwargs = signature_of(func), kwargs or {}
+        if not signature.random:
+            return func(*args, **kwargs)
+        arguments = signature.bind(args, kwargs)
+        for name in {"dropout_p", "dropout"} & arguments.keys():
+            return func(**{**arguments, name: 0.0})
+        if signature.name == "native_dropout":
+            return func(args[0], 0.0, arguments["train"])
+        if signature.name == "bernoulli" and signature.written and isinstance(arguments["p"], float):
+            return args[0].fill_(1)
+        result = func(*args, **kwargs)
+        # A permutation is of the rows themselves, and a draw from parameters must keep following them.
+        if isinstance(result, Tensor) and signature.name not in ("randperm", "rrelu_with_noise"):
+            self._deal((func, current_site()), result)
+        elif signature.name == "rrelu_with_noise":
+            self._draws.repeatable = False
+        return result
+
+    def _deal(self, site: object, result: Tensor) -> None:
+        draws, earlier = self._draws, self._draws.by_site[site]
+        if not draws.recorded:
+            earlier.append(result.clone())
+            return
+        whole = earlier[self._seen[site] % len(earlier)] if earlier else None
+        self._seen[site] += 1
+        share = None if whole is None else self._share_of(whole, result.shape)
+        if share is None:
+            draws.repeatable = False
+        else:
+            result.copy_(share)
+
+    def _share_of(self, whole: Tensor, shape: torch.Size) -> Tensor | None:
+        if whole.shape == shape:
+            return whole
+        size = self._draws.batch_size
+        for axis, length in enumerate(whole.shape):
+            if length and length % size == 0:
+                rows = torch.tensor(self._rows, device=whole.device)
+                share = whole.unflatten(axis, (size, -1)).index_select(axis, rows).flatten(axis, axis + 1)
+                if share.shape == shape:
+                    return share
+        return None
+
+    def __exit__(self, *failure: Any) -> None:
+        super().__exit__(*failure)
+        draws = self._draws
+        # A loop that draws once for each sample makes fewer draws on a part of the batch.
+        if draws.recorded and any(count % len(draws.by_site[s] or [0]) for s, count in self._seen.items()):
+            draws.repeatable = False
+        draws.recorded = True

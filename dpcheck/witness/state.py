@@ -1,0 +1,131 @@
+"""Finds what a pass leaves behind, and whether that depends on the data."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from dpcheck.batches import Batch
+from dpcheck.tracing.trace import Op, Trace, op_of
+from dpcheck.witness.bench import Bench
+from dpcheck.witness.snapshot import copy_of, same_value, values_in
+
+
+@dataclass(frozen=True)
+class Write:
+    name: str
+    kind: Literal["parameter", "buffer", "attribute"]
+    # The graph shows samples in the value.
+    owned: bool
+    op: Op | None
+
+
+@dataclass(frozen=True)
+class Leaks:
+    # Parameters and buffers, which are saved with the model.
+    saved: list[Write]
+    attributes: list[Write]
+    attributes_are_read: bool
+
+
+@contextlib.contextmanager
+def writes_of_pass(bench: Bench) -> Iterator[Callable[[Trace], dict[str, Write]]]:
+    """Enter before a recorded pass, and call what this yields after it."""
+    before = values_in(bench.root, bench.loss_fn)
+    arrays = {name: copy_of(value) for name, value in before.items() if not isinstance(value, Tensor)}
+
+    def find(trace: Trace) -> dict[str, Write]:
+        kinds: dict[int, Literal["parameter", "buffer"]] = {id(b): "buffer" for b in bench.root.buffers()}
+        kinds |= {id(parameter): "parameter" for parameter in bench.root.parameters()}
+        writes = {}
+        for name, value in values_in(bench.root, bench.loss_fn).items():
+            if not isinstance(value, Tensor):
+                if name not in arrays or not same_value(arrays[name], value):
+                    writes[name] = Write(name, "attribute", False, _escape_near(trace, name))
+                continue
+            owned = trace.shadows.summarise(trace.shadows.read(value))[0]
+            was = bench.value_after_reset(value) if before.get(name) is value else None
+            if owned or was is None or not same_value(was, value):
+                last = trace.shadows.of(value).last_write
+                op = (last and op_of(last)) or _escape_near(trace, name) or _last_reader(trace, last)
+                writes[name] = Write(name, kinds.get(id(value), "attribute"), owned, op)
+        return writes
+
+    yield find
+
+
+def _escape_near(trace: Trace, name: str) -> Op | None:
+    escapes = [op for op in trace.ops if op.escapes]
+    own = [op for op in escapes if op.call and op.call.path == name.rpartition(".")[0]]
+    return (own or escapes or [None])[-1]
+
+
+def _last_reader(trace: Trace, node: Any) -> Op | None:
+    return next((op_of(user) for user in node.users), None) if node else None
+
+
+def find_leaks(bench: Bench, batch: Batch, writes: dict[str, Write]) -> Leaks:
+    if not writes:
+        return Leaks([], [], False)
+    variants = [None, [0] * batch.size, [1] * batch.size]
+    states = [state for rows in variants if (state := _state_after(bench, batch, rows, writes)) is not None]
+    leaks = [
+        write
+        for name, write in writes.items()
+        if write.owned or any(not same_value(states[0][name], other[name]) for other in states[1:])
+    ]
+    saved = [write for write in leaks if write.kind != "attribute"]
+    attributes = [write for write in leaks if write.kind == "attribute"]
+    return Leaks(saved, attributes, bool(attributes) and _later_pass_differs(bench, batch, variants, saved))
+
+
+def _forward(bench: Bench, batch: Batch, rows: Sequence[int] | None) -> float | None:
+    try:
+        with bench.pinned(batch, rows) as part:
+            return float(bench.loss(part).detach())
+    except Exception:
+        # A batch of one repeated sample is ours, and the loss need not accept it.
+        return None
+
+
+def _state_after(
+    bench: Bench, batch: Batch, rows: Sequence[int] | None, names: dict[str, Write]
+) -> dict[str, Any] | None:
+    bench.reset()
+    if _forward(bench, batch, rows) is None:
+        return None
+    values = values_in(bench.root, bench.loss_fn)
+    return {name: copy_of(values.get(name)) for name in names}
+
+
+def _later_pass_differs(
+    bench: Bench, batch: Batch, variants: list[list[int] | None], saved: list[Write]
+) -> bool:
+    for training in (True, False):
+        losses = []
+        for rows in variants:
+            bench.reset()
+            before = values_in(bench.root, bench.loss_fn)
+            clean = {write.name: copy_of(before.get(write.name)) for write in saved}
+            if _forward(bench, batch, rows) is None:
+                continue
+            # Buffers that leak are reported by themselves, and must not be blamed on an attribute.
+            for name, value in values_in(bench.root, bench.loss_fn).items():
+                if isinstance(clean.get(name), Tensor):
+                    value.data = clean[name]
+            if not training:
+                bench.model.eval()
+            torch.default_generator.manual_seed(0)
+            losses.append(_forward(bench, batch, None))
+        if training and None in losses:
+            return True
+        values = [loss for loss in losses if loss is not None]
+        if any(not math.isclose(values[0], other, rel_tol=1e-7) for other in values[1:]):
+            return True
+    return False
