@@ -52,8 +52,9 @@ def find_model(module: ModuleType, expression: str | None, source: str) -> Found
             f"'{source}:{names[0]}'"
         )
     found = _build(names[0], module, source)
-    built = f"{names[0]}()" if isinstance(getattr(module, names[0]), type) else names[0]
-    return FoundModel(found.model, found.place, (f"the model was assumed to be `{built}`",))
+    is_class = isinstance(getattr(module, names[0]), type)
+    built = f"`{names[0]}()`" if is_class else f"the module-level `{names[0]}`"
+    return FoundModel(found.model, found.place, (f"the model was assumed to be {built}",))
 
 
 def _build(expression: str, module: ModuleType, source: str) -> FoundModel:
