@@ -54,6 +54,11 @@ def find_causes(bench: Bench, runs: list[Run], *, mean: bool) -> Causes:
         causes.branches = [op for op in ops if op.escapes and op.effect.mixed and isinstance(op.value, bool)]
         return causes
 
+    for op in list(causes.normalisers):
+        if richest.routers and op.effect.divides_by == "rows" and not _sums_a_selection(op):
+            # The terms were cut from a sorted batch, so each sample's presence depends on the others.
+            del causes.normalisers[op]
+            causes.mixers += richest.routers
     influences = influence_of_escapes(bench, measured.run)
     for op, influence in influences.items():
         if influence == "changes":

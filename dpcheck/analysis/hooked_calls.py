@@ -38,6 +38,14 @@ class HookedCall:
         return self.call in self.run.flow.live_calls
 
     @property
+    def settled(self) -> bool:
+        """A backward pass within the loss went through this call, and the real one does not.
+
+        Ghost clipping overwrites such a call's norms with the later ones, which is right.
+        """
+        return self.evidence.differentiated_at is not None and not self.live
+
+    @property
     def is_loss(self) -> bool:
         return self.call in self.run.flow.loss_calls and self.rows != "prefix" and self.rows != "selected"
 
@@ -103,7 +111,8 @@ class HookedCall:
             return (
                 "has a last positional input without the sample axis, and Opacus reads the batch size from it"
             )
-        if self.evidence.input_nodes and self.call not in self.run.flow.calls_reaching_input:
+        reaches_input = self.call in self.run.flow.calls_reaching_input or self.evidence.overwrites_input
+        if self.evidence.input_nodes and not reaches_input:
             return "passes no gradient to an input that needs one, so Opacus's backward hook never runs"
         return ""
 

@@ -68,7 +68,7 @@ def _convolution(layer: Any, x: Tensor) -> Iterator[Quirk]:
                 return convolve(seen, layer.weight, layer.bias, layer.stride, 0, layer.dilation, layer.groups)
 
             yield Quirk(
-                "gets a channels-last input, and Opacus reads it as contiguous",
+                "gets a channels-last or transposed input, and Opacus reads it as contiguous",
                 "call .contiguous() on its input, and keep the model out of channels-last format",
                 misread,
             )
@@ -114,9 +114,6 @@ def _embedding_bag(layer: nn.EmbeddingBag, args: tuple[Any, ...], kwargs: dict[s
     remedy = "use nn.Embedding on padded rows, and pool its output"
     if len(args) != 2:
         yield Quirk("is not called with exactly two positional inputs, indices and offsets", remedy)
-        return
-    if layer.include_last_offset:
-        yield Quirk("has include_last_offset=True", remedy)
         return
     if layer.sparse:
         yield Quirk("has sparse=True", "turn sparse off: noise makes every gradient dense", hooks=False)

@@ -18,8 +18,9 @@ def unmatched_pass(facts: Facts, engine: Engine) -> Iterator[Fault]:
 
     Opacus counts forward calls, and expects one backward pass for each. Non-reentrant activation
     checkpointing calls a layer again; a call whose output gets no gradient has no backward pass; and
-    `torch.autograd.grad` inside the loss, as in a gradient penalty or adversarial training, adds one. Make
-    a call that needs no gradient under `torch.no_grad()`.
+    `torch.autograd.grad` inside the loss, as in a gradient penalty or adversarial training, adds one (ghost
+    clipping tolerates it on calls that the loss does not use again). Make a call
+    that needs no gradient under `torch.no_grad()`.
 
     Example:
         def loss_fn(model, batch):
@@ -35,6 +36,7 @@ def unmatched_pass(facts: Facts, engine: Engine) -> Iterator[Fault]:
     """
     calls = [call for call in facts.calls if not call.hooked.provisional and not call.hooked.refusal]
     inner = [(call, call.evidence.differentiated_at) for call in calls if call.evidence.differentiated_at]
+    inner = [(call, stack) for call, stack in inner if not (engine.ghost and call.settled)]
     for found in grouped(inner, lambda pair: site_of(pair[1])):
         paths = [call.hooked.path for call, _ in found]
         yield Fault(

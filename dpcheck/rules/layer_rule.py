@@ -17,9 +17,9 @@ def wrong_layer_rule(facts: Facts, engine: Engine) -> Iterator[Fault]:
 
     | Layer | Wrong in silence | Crashes |
     |---|---|---|
-    | Convolutions | a `padding_mode` other than zeros; a channels-last input to `Conv2d` | |
+    | Convolutions | a `padding_mode` other than zeros; a channels-last or transposed input to `Conv2d` | |
     | `Embedding` | `padding_idx`; `scale_grad_by_freq` | ghost only: `sparse`; indices that are not contiguous |
-    | `EmbeddingBag` | a token twice in a bag; `mode="max"`; `padding_idx`; `per_sample_weights` | no offsets; `include_last_offset` |
+    | `EmbeddingBag` | a token twice in a bag; `mode="max"`; `padding_idx`; `per_sample_weights` | no offsets; weights by position |
     | `LayerNorm` | | `bias=False` |
     | `Linear` | | ghost only: an input with more than 3 axes |
     | Any of them | a forward hook that changes the output | |

@@ -45,7 +45,7 @@ def rows_are_not_samples(facts: Facts, engine: Engine) -> Iterator[Fault]:
             words, y = batch
             return F.cross_entropy(model(words).mean(1), y)
     """
-    calls = [call for call in facts.calls if call.live and not call.is_loss and not _is_fused(call)]
+    calls = [call for call in facts.calls if call.live and not call.is_loss and not _has_no_rows(call)]
     full = {(call.run, call.hooked) for call in calls if call.rows == "samples"}
     wrong = [
         call
@@ -82,8 +82,10 @@ def rows_are_not_samples(facts: Facts, engine: Engine) -> Iterator[Fault]:
             )
 
 
-def _is_fused(call: HookedCall) -> bool:
-    """A refused recurrent or attention layer has layouts of its own, and is to be replaced anyway."""
+def _has_no_rows(call: HookedCall) -> bool:
+    """A parametrisation returns a weight, and a refused recurrent or attention layer has its own layout."""
+    if call.hooked.type_name == "ParametrizationList":
+        return True
     return call.hooked.refusal is not None and hasattr(call.hooked.module, "batch_first")
 
 

@@ -3,16 +3,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from dpcheck.analysis.places import function_of
+from dpcheck.analysis.places import function_of, site_of
 from dpcheck.engines import Engine
-from dpcheck.reporting.findings import Place
 from dpcheck.rules._rule import Fault, rule
 from dpcheck.rules._wording import first_of, grouped, listed
-from dpcheck.tracing.sources import Frame
 
 if TYPE_CHECKING:
     from dpcheck.analysis.facts import Facts
     from dpcheck.analysis.hooked_calls import HookedCall
+    from dpcheck.tracing.trace import ModuleCall
 
 
 @rule("DP104", kind="shared", hooks_only=True)
@@ -40,7 +39,7 @@ def shared_parameters(facts: Facts, engine: Engine) -> Iterator[Fault]:
     for run in facts.runs:
         by_parameter: dict[int, list[HookedCall]] = {}
         for call in facts.calls:
-            if call.run is run and not call.hooked.provisional:
+            if call.run is run and not call.hooked.provisional and not call.settled:
                 for key in call.hooked.covers:
                     by_parameter.setdefault(key, []).append(call)
         trainable = ((facts.parameter_names[key], calls) for key, calls in by_parameter.items())
@@ -52,20 +51,20 @@ def shared_parameters(facts: Facts, engine: Engine) -> Iterator[Fault]:
     for group in grouped(reuses, lambda reuse: _cause(reuse[1])):
         name, calls = group[0]
         paths = [call.hooked.path for _, each in group for call in each]
-        if any(call.hooked.module is not calls[0].hooked.module for call in calls):
+        if _is_tied(calls):
+            first, second = calls[0].call, calls[-1].call
             message = f"`{name}` is tied between {listed(call.hooked.path for call in calls)}"
             remedy = "untie the weights, or use hooks mode"
         else:
-            message = f"{first_of(paths)} is called {len(calls)} times in one pass"
+            first, second = _outermost_repeat(calls)
+            repeated = [_outermost_repeat(each)[0].path for _, each in group]
+            message = f"{first_of(repeated)} is called {len(calls)} times in one pass"
             remedy = "stack the inputs on a second axis and call it once, or use hooks mode"
         breaks = engine.ghost and any(call.hooked.ghost_norms for _, each in group for call in each)
-        location = facts.places.call(calls[-1].call).also(
-            facts.places.call(calls[0].call).place, label="first use"
-        )
-        outermost = (_outermost_repeat(calls[0], call) for call in calls[1:2])
+        location = facts.places.call(second).also(facts.places.call(first).place, label="first use")
         yield Fault(
             message,
-            location.also(*outermost, label="repeated from here"),
+            location,
             "ghost clipping raises an error at the second use"
             if breaks
             else "Opacus adds up the uses, which is right",
@@ -76,17 +75,26 @@ def shared_parameters(facts: Facts, engine: Engine) -> Iterator[Fault]:
         )
 
 
-def _divergence(first: HookedCall, second: HookedCall) -> Frame | None:
-    """Return the outermost frame in which the two calls' stacks differ."""
-    pairs = zip(reversed(first.call.stack.frames), reversed(second.call.stack.frames), strict=False)
-    return next((b for a, b in pairs if a != b and b.author != "torch"), None)
+def _outermost_repeat(calls: list[HookedCall]) -> tuple[ModuleCall, ModuleCall]:
+    """Return the first two calls of the outermost module whose repetition repeats these."""
+    first, second = calls[0].call, calls[1].call
+    while (
+        first.parent
+        and second.parent
+        and first.parent is not second.parent
+        and first.parent.module is second.parent.module
+    ):
+        first, second = first.parent, second.parent
+    return first, second
 
 
-def _outermost_repeat(first: HookedCall, second: HookedCall) -> Place | None:
-    frame = _divergence(first, second)
-    return frame.place() if frame else None
+def _is_tied(calls: list[HookedCall]) -> bool:
+    return any(call.hooked.module is not calls[0].hooked.module for call in calls)
 
 
 def _cause(calls: list[HookedCall]) -> object:
-    tied = any(call.hooked.module is not calls[0].hooked.module for call in calls)
-    return (calls[0].hooked if tied else None), _divergence(*calls[:2]) or function_of(calls[0].call.stack)
+    if _is_tied(calls):
+        return calls[0].hooked
+    first, second = _outermost_repeat(calls)
+    in_loop = site_of(first.stack) == site_of(second.stack)
+    return function_of(second.stack) if in_loop else site_of(second.stack)

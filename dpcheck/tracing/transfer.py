@@ -149,6 +149,17 @@ def matrix_product(step: Step) -> Tensor:
     return join(across(left, [-1]), across(right, [-2]), *bias)
 
 
+@transfer("_grouped_mm")
+def grouped_product(step: Step) -> Tensor:
+    # The offsets only route each row to its expert's weights.
+    return join(across(step.marks(step["self"]), [-1]), everything(step, [step["mat2"]]))
+
+
+@transfer("histc bincount")
+def histogram(step: Step) -> Tensor:
+    return everything(step)
+
+
 @transfer("mv addmv")
 def matrix_vector_product(step: Step) -> Tensor:
     *bias, matrix, vector = map(step.marks, step.inputs)

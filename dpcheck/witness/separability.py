@@ -75,6 +75,9 @@ def _diagnose(bench: Bench, run: Run, whole: Gradients, seen: Separability, mean
     if seen.gap is not None and seen.gap.worst <= bench.rounding:
         return Separability(run, seen.loop)
     growth, uniform = _growth(bench, run, mean)
+    if not uniform and all(averaged == mean for averaged in run.coupling.sums.values()):
+        # Neither the numbers nor the graph show a wrong reduction: the repeats changed something else.
+        growth = None
     repeatable = bench.repeatable(run.batch)
     if growth is not None and not repeatable and not any(abs(growth / wrong - 1) < 0.2 for wrong in (0.5, 2)):
         growth = None
