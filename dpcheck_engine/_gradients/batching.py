@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dpcheck_engine import _torch
 from dpcheck_engine._gradients.nested import map_tensors, tensors_in
-from dpcheck_engine._gradients.per_sample import Deferred, Group, PerSample
+from dpcheck_engine._gradients.per_sample import Deferred, Group, PerSample, summary
 from dpcheck_engine._gradients.rules import run_op
 from dpcheck_engine._gradients.state import State
 from dpcheck_engine._torch import aten
@@ -38,8 +38,8 @@ class Batching(_torch.DispatchMode):
                 self.group.stop("a tensor from an earlier pass is read")
             return tensor
         if self._promoted and (memory := self._promoted.get(_storage(tensor))) is not None:
-            first = memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-            return self.group.wrap(self.group.spread(first))
+            layout = (tensor.shape, tensor.stride(), tensor.storage_offset())
+            return self.group.wrap(self.group.spread(memory.view(tensor.dtype).as_strided(*layout)))
         return tensor
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,7 +65,11 @@ class Batching(_torch.DispatchMode):
             args, kwargs = map_tensors(self.resolve, (args, kwargs))
             if facts.reshapes_in_place and args[0] is not given[0]:
                 self.group.stop(f"{op} reshapes in place a tensor that was filled in place")
-        result = run_op(self.group, op, args, kwargs)
+        try:
+            result = run_op(self.group, op, args, kwargs)
+        except Exception as error:
+            # One sample may be the cause, and a handler in the loss would then run for all of them.
+            self.group.stop(f"{op} raises {summary(error)}")
         return given[0] if facts.writes and isinstance(result, Tensor) and facts.writes[0][0] == 0 else result
 
     def _prepare_write(self, op: Any, tensor: Tensor, varies: bool) -> None:

@@ -30,7 +30,7 @@ def run_alone(
 
         terms = tracker.of(loss)
         taint.following = False
-        with taint:
+        with taint, tracker:
             data_free = gradients(terms, problem.parameters, keep_graph=True)
             # The terms cancel exactly where they join the loss. Subtracted from the finished gradient,
             # a large penalty would leave its rounding error in every sample.

@@ -25,6 +25,11 @@ class Stop(BaseException):
         self.groups = groups
 
 
+def summary(error: BaseException) -> str:
+    message = str(error).strip().partition("\n")[0][:200]
+    return f"{type(error).__name__} ({message})"
+
+
 class PerSample(Tensor):
     rows: Tensor
     group: Group
@@ -55,6 +60,7 @@ class Deferred(PerSample):
             rows = written_out(self.parts, self.shape, self.dtype)
             rows = rows if self.common is None else rows + self.common
             self._rows = self.group.fresh(rows.contiguous()).rows
+            self.group.borrow(self._rows)  # A write into this copy would miss the parts.
         return self._rows
 
 

@@ -11,7 +11,7 @@ from dpcheck_engine._gradients.batch import Batch
 from dpcheck_engine._gradients.loop import run_alone
 from dpcheck_engine._gradients.problem import Problem
 from dpcheck_engine._gradients.rehearsal import Rehearsal
-from dpcheck_engine._gradients.source import Source, source_of
+from dpcheck_engine._gradients.source import Source
 from dpcheck_engine._gradients.totals import Totals
 from dpcheck_engine._gradients.vectorised import Abandoned, run_together
 
@@ -74,5 +74,5 @@ class Schedule:
 
     def _note(self, stop: Abandoned) -> None:
         if self.reason is None:
-            self.source = source_of(stop.errors, self._problem.loss_fn)
+            self.source = stop.source
             self.reason = f"{stop} at {self.source[0]}:{self.source[1]}" if self.source else str(stop)

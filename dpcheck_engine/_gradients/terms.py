@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dpcheck_engine._gradients.nested import map_tensors, tensors_in
+from dpcheck_engine._gradients.ranges import check_one_hot
 from dpcheck_engine._gradients.taint import DATA, Taint
 
 _SUMS = {"add", "radd", "iadd", "sub", "rsub", "isub", "subtract", "setitem"}
@@ -55,6 +56,8 @@ class Terms(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         self._guard_state(func, name, args, kwargs)
+        if func is F.one_hot:
+            check_one_hot(*args, **kwargs)
         if not self._taint.following:
             return func(*args, **kwargs)
         shadow = self._shadow(func, name.strip("_"), args, kwargs) if torch.is_grad_enabled() else None
@@ -102,8 +105,8 @@ class Terms(TorchFunctionMode):
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         if id(tensor) in self._shadows:
-            return self._shadows[id(tensor)][1].clone()
-        zeros = torch.zeros_like(tensor)
+            return self._shadows[id(tensor)][1].clone(memory_format=torch.contiguous_format)
+        zeros = tensor.new_zeros(tensor.shape)
         if self._taint.level(tensor) or not tensor.requires_grad:
             return zeros
         self._candidates.append((tensor.clone(), zeros.requires_grad_()))

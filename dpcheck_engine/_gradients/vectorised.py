@@ -12,9 +12,10 @@ from dpcheck_engine._gradients.batch import Batch, Field
 from dpcheck_engine._gradients.batching import Batching
 from dpcheck_engine._gradients.functions import Functions
 from dpcheck_engine._gradients.parts import Dense, Part
-from dpcheck_engine._gradients.per_sample import Deferred, Group, PerSample, Stop
+from dpcheck_engine._gradients.per_sample import Deferred, Group, PerSample, Stop, summary
 from dpcheck_engine._gradients.problem import Problem
 from dpcheck_engine._gradients.rehearsal import Rehearsal
+from dpcheck_engine._gradients.source import Source, source_of
 from dpcheck_engine._gradients.state import Write, tensors_held
 
 Gradients = dict[str, list[Part]]
@@ -30,12 +31,12 @@ class Abandoned(Exception):
 
     Attributes:
         groups: Where a branch on data is the cause, the positions of the samples that take each side.
-        errors: The exceptions whose tracebacks lead to the cause.
+        source: The user's line.
     """
 
-    def __init__(self, cause: str, groups: list[list[int]] | None, errors: list[BaseException]) -> None:
+    def __init__(self, cause: str, groups: list[list[int]] | None, source: Source | None) -> None:
         super().__init__(cause)
-        self.groups, self.errors = groups, errors
+        self.groups, self.source = groups, source
 
 
 def run_together(
@@ -48,11 +49,11 @@ def run_together(
             return _run(problem, rehearsal, batch, samples, group)
     except (Exception, Stop) as error:
         # The loop decides whether this is the user's error, and raises it there if so.
-        stop, group.stopped = group.stopped, None
-        if stop is not None:
-            raise Abandoned(str(stop), stop.groups, [stop, error]) from None
-        message = str(error).strip().partition("\n")[0][:200]
-        raise Abandoned(f"{type(error).__name__} ({message})", None, [error]) from None
+        stop = group.stopped or Stop(summary(error))
+        source = source_of([stop, error], problem.loss_fn)
+        # Their frames would keep the pass's activations alive while the next one runs.
+        stop.__traceback__ = stop.__context__ = error.__traceback__ = None
+    raise Abandoned(str(stop), stop.groups, source)
 
 
 def _run(

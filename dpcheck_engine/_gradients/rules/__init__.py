@@ -12,6 +12,7 @@ from dpcheck_engine._gradients.rules import (  # noqa: F401
     deferred,
     embedding,
     group_norm,
+    indexing,
     layer_norm,
     linear,
     nll_loss,

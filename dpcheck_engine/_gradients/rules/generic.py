@@ -26,6 +26,8 @@ def by_torch_rule(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> A
         return NotImplemented
     if writes and isinstance(result, Tensor):
         return args[0]
+    if _torch.facts_of(op).random and any(t.stride(0) == 0 for t in tensors_in(result)):
+        return NotImplemented  # It drew once for all samples.
     # A rule may hand back its input where the op itself makes a copy.
     taken = {_torch.memory_of(t) for t in (*inputs.values(), *tensors_in(args, kwargs))}
     return map_tensors(lambda t: group.fresh(t.clone() if _torch.memory_of(t) in taken else t), result)

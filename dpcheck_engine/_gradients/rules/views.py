@@ -19,7 +19,9 @@ _IN_PLACE = {aten.squeeze_, aten.unsqueeze_, aten.transpose_, aten.t_, aten.as_s
 def view(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if op in (aten.detach.default, aten.alias.default):
         return group.wrap(args[0].rows)
-    return map_tensors(lambda first: group.wrap(_of_all(group, op, first)), _of_first(group, op, args, kwargs))
+    return map_tensors(
+        lambda first: group.wrap(_of_all(group, op, first)), _of_first(group, op, args, kwargs)
+    )
 
 
 def reshape_in_place(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
