@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,11 +21,15 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def full_precision(backend: Any, kind: str) -> bool:
+    """Tell whether a backend's float32 kernels of one kind compute in float32."""
+    return getattr(backend, kind).fp32_precision in ("none", "ieee")
+
+
 def working_dtype(like: Tensor) -> torch.dtype:
     """Return a dtype in which matrix products on this device keep float32's precision or more."""
     backend = torch.backends.cuda if like.is_cuda else torch.backends.mkldnn
-    reduced = backend.matmul.fp32_precision not in ("none", "ieee")
-    return torch.promote_types(like.dtype, torch.float64 if reduced else torch.float32)
+    return torch.promote_types(like.dtype, torch.float32 if full_precision(backend, "matmul") else torch.float64)
 
 
 def squared_norms(parts: list[Part], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -56,7 +61,7 @@ def _of_product(product: Product, rows: Rows | None, dtype: torch.dtype) -> tupl
     copied = first.dtype != dtype or len(product.pieces()) > 1
     found = []
     for piece in chunks(len(first), positions * (positions + copied * (height + width)), first.device):
-        left, right = (factor.to(dtype) for factor in product.select(piece).factors())
+        left, right = (factor.to(dtype) for factor in product.select(piece).gram_factors())
         squares, error = _of_factors(left, right)
         if rows is not None:
             more, further = _with_rows(left, right, rows.select(piece))

@@ -83,6 +83,10 @@ class Product(Part):
     def factors(self) -> tuple[Tensor, Tensor]:
         """Return tensors of shape (samples, positions, height) and (samples, positions, width)."""
 
+    def gram_factors(self) -> tuple[Tensor, Tensor]:
+        """Return the factors, with the second one's columns in whatever order is quickest."""
+        return self.factors()
+
     def pieces(self) -> list[slice]:
         """Return the runs of samples for which `factors` may be called at once."""
         positions, height, width = self.sizes

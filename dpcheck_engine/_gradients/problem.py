@@ -31,9 +31,9 @@ class Problem:
         """Run a pass that leaves no trace on the model, however it ends."""
         try:
             # TorchScript's optimiser would fuse ops into kernels that no mode sees.
-            with torch.enable_grad(), torch.jit.optimized_execution(False):
-                with grads_set_aside(self.parameters.values()):
-                    yield
+            unoptimised = torch.jit.optimized_execution(False)
+            with torch.enable_grad(), unoptimised, grads_set_aside(self.parameters.values()):
+                yield
         finally:
             self.state.restore()
             torch.clear_autocast_cache()

@@ -6,9 +6,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dpcheck_engine._gradients.norms import full_precision
 from dpcheck_engine._gradients.parts import Product, chunks, worth_deferring
 from dpcheck_engine._gradients.per_sample import Group, PerSample
 from dpcheck_engine._gradients.rules.registry import rule
@@ -41,20 +43,47 @@ class Patches(Product):
         return replace(self, grad=self.grad[samples], input=self.input[samples])
 
     def factors(self) -> tuple[Tensor, Tensor]:
-        positions, height, width = self.sizes
-        padded = self.input
-        if any(self.padding):
-            padded = F.pad(padded, [side for each in reversed(self.padding) for side in (each, each)])
-        size, images, channels = padded.shape[:3]
+        windows = self._windows(F.pad(self.input, self._margins()))
+        return self._left(), windows.reshape(len(windows), *self.sizes[::2])
+
+    def gram_factors(self) -> tuple[Tensor, Tensor]:
+        # With channels last, the copy moves long runs even where the image is only a few pixels wide.
+        padded = F.pad(self.input.movedim(2, -1), [0, 0, *self._margins()]).contiguous()
+        windows = self._windows(padded.movedim(-1, 2)).movedim(-1 - len(self.kernel), -1)
+        return self._left(), windows.reshape(len(windows), *self.sizes[::2])
+
+    def add_weighted(self, weights: Tensor, total: Tensor, *, overwrite: bool) -> None:
+        # An accelerator's convolutions round to TF32 by default, which could pass the bound.
+        exact = total.is_cpu and full_precision(torch.backends.mkldnn, "conv")
+        # A transposed convolution's output padding can leave room for windows that it does not have.
+        if not exact or self._room() != self.grad.shape[3:]:
+            super().add_weighted(weights, total, overwrite=overwrite)
+            return
+        grad = self.grad * weights.view(-1, *[1] * (self.grad.ndim - 1))
+        sides = grad.flatten(0, 1), self.input.flatten(0, 1).to(grad.dtype)
+        geometry = self.stride, self.padding, self.dilation, False, [0] * len(self.kernel), 1
+        found = aten.convolution_backward(*sides, total, None, *geometry, [False, True, False])[1]
+        (total.copy_ if overwrite else total.add_)(found)
+
+    def _room(self) -> tuple[int, ...]:
+        axes = zip(self.input.shape[3:], self.kernel, self.stride, self.padding, self.dilation, strict=True)
+        return tuple((size + 2 * pad - gap * (k - 1) - 1) // step + 1 for size, k, step, pad, gap in axes)
+
+    def _left(self) -> Tensor:
+        return self.grad.transpose(1, 2).flatten(2).mT
+
+    def _margins(self) -> list[int]:
+        return [margin for each in reversed(self.padding) for margin in (each, each)]
+
+    def _windows(self, padded: Tensor) -> Tensor:
+        """Return a view with the axes (samples, images, *positions, channels, *kernel)."""
         by_sample, by_image, by_channel, *by_axis = padded.stride()
         within = [step * gap for step, gap in zip(by_axis, self.dilation, strict=True)]
         between = [step * gap for step, gap in zip(by_axis, self.stride, strict=True)]
-        windows = padded.as_strided(
-            (size, channels, *self.kernel, images, *self.grad.shape[3:]),
-            (by_sample, by_channel, *within, by_image, *between),
+        return padded.as_strided(
+            (*padded.shape[:2], *self.grad.shape[3:], padded.shape[2], *self.kernel),
+            (by_sample, by_image, *between, by_channel, *within),
         )
-        left = self.grad.transpose(1, 2).reshape(size, height, positions)
-        return left.mT, windows.reshape(size, width, positions).mT
 
 
 @rule(aten.convolution.default)

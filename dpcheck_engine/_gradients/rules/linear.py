@@ -16,15 +16,14 @@ from dpcheck_engine._torch import aten
 @rule(aten.mm.default)
 def mm(group: Group, op: Any, a: Tensor, b: Tensor) -> Any:
     height, width = a.shape[0], b.shape[1]
-    if group.defers and isinstance(b, PerSample) and a.is_floating_point():
-        # A weight's gradient is the product of output gradient and input, over the positions.
-        if worth_deferring(a.shape[1], height, width):
-            part = Outer(group.rows(a).mT, b.rows)
-            group.borrow(*part.tensors())
-            return group.defer([part], (height, width), a)
-    if isinstance(b, PerSample):
-        return group.fresh(torch.bmm(group.rows(a), b.rows))
-    return group.unfolded(group.folded(a) @ b)
+    if not isinstance(b, PerSample):
+        return group.unfolded(group.folded(a) @ b)
+    # A weight's gradient is the product of output gradient and input, over the positions.
+    if group.defers and a.is_floating_point() and worth_deferring(a.shape[1], height, width):
+        part = Outer(group.rows(a).mT, b.rows)
+        group.borrow(*part.tensors())
+        return group.defer([part], (height, width), a)
+    return group.fresh(torch.bmm(group.rows(a), b.rows))
 
 
 @rule(aten.addmm.default)
