@@ -1,4 +1,4 @@
-"""One whole check: record the runs, gather the facts, and ask every rule for every engine."""
+"""One whole check: record the runs, gather the facts, and have them judged."""
 
 from __future__ import annotations
 
@@ -15,24 +15,21 @@ from dpcheck.analysis.optimizers import read_optimizer
 from dpcheck.analysis.places import Places
 from dpcheck.analysis.runs import record_runs
 from dpcheck.batches import read_batch
-from dpcheck.engines import ENGINES, Engine
+from dpcheck.engines import ENGINES
 from dpcheck.engines.opacus_plan import plan_hooks
 from dpcheck.engines.opacus_wrapping import Wrapping, unwrapped, wrapping_of
 from dpcheck.errors import CannotCheckError
-from dpcheck.reporting.findings import Finding, Report, Verdict
-from dpcheck.rules import catalogue
+from dpcheck.judging import judge
+from dpcheck.reporting.findings import Report
 from dpcheck.subject import Options, Subject
 from dpcheck.torch_internals import is_lazy
 from dpcheck.tracing.births import birth_of
-from dpcheck.tracing.sources import place_of_definition
 from dpcheck.witness import real_opacus
 from dpcheck.witness.bench import Bench
 from dpcheck.witness.failures import Failure
 from dpcheck.witness.randomness import random_state_kept
 
 T = TypeVar("T")
-
-_SEVERITY_ORDER = ("error", "warning", "note")
 
 
 def check_subject(
@@ -77,11 +74,10 @@ def check_subject(
             loss_reduction=loss_reduction,
             progress=progress,
         )
-        findings = {name: _findings(facts, each) for name, each in ENGINES.items()}
-        if ENGINES[engine].uses_hooks and not _verdict(findings[engine]).errors and real_opacus.caveat():
+        report = judge(facts, ENGINES[engine])
+        if ENGINES[engine].uses_hooks and report.ok and real_opacus.caveat():
             assumptions.append(real_opacus.caveat())
-    verdicts = {name: _verdict(found) for name, found in findings.items()}
-    return Report(engine=engine, findings=findings[engine], verdicts=verdicts, assumptions=tuple(assumptions))
+    return dataclasses.replace(report, assumptions=tuple(assumptions))
 
 
 def _validate(subject: Subject) -> None:
@@ -125,20 +121,3 @@ def _materialised(subject: Subject, batch_first: bool) -> nn.Module:
         names = [name for name, parameter in model.named_parameters() if nn.parameter.is_lazy(parameter)]
         raise CannotCheckError(f"the loss never calls the lazy layers that hold {', '.join(names)}")
     return model
-
-
-def _findings(facts: Facts, engine: Engine) -> list[Finding]:
-    rules = catalogue().values()
-    found = [finding for rule in rules if not rule.last_resort for finding in rule.apply(facts, engine)]
-    if not _verdict(found).errors:
-        found += [finding for rule in rules if rule.last_resort for finding in rule.apply(facts, engine)]
-    fallback = facts.subject.place or place_of_definition(facts.subject.loss_fn)
-    placed = [finding if finding.place else dataclasses.replace(finding, place=fallback) for finding in found]
-    return sorted(
-        placed, key=lambda f: (_SEVERITY_ORDER.index(f.severity), f.file or "", f.line or 0, f.code)
-    )
-
-
-def _verdict(findings: list[Finding]) -> Verdict:
-    severities = [finding.severity for finding in findings]
-    return Verdict(errors=severities.count("error"), warnings=severities.count("warning"))

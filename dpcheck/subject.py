@@ -11,7 +11,7 @@ from dpcheck.reporting.findings import Place
 if TYPE_CHECKING:
     import torch
 
-ENGINE_NAMES = ("opacus", "opacus-ghost")
+ENGINE_NAMES = ("opacus", "opacus-ghost", "dpcheck")
 LOSS_REDUCTIONS = ("mean", "sum")
 
 LossFunction = Callable[[Any, Any], Any]

@@ -38,6 +38,7 @@ def _suspects_anything(run: Run) -> bool:
 
 
 def find_causes(bench: Bench, runs: list[Run], *, mean: bool) -> Causes:
+    _agree_on_averages(runs)
     first = measured = measure_separability(bench, runs[0], mean=mean, first=True)
     for run in runs[1:]:
         if measured.faultless and _suspects_anything(run):
@@ -73,6 +74,15 @@ def find_causes(bench: Bench, runs: list[Run], *, mean: bool) -> Causes:
             causes.unproven = [op for op, influence in influences.items() if influence == "unknown"]
             causes.unproven += measured.run.coupling.routers
     return causes
+
+
+def _agree_on_averages(runs: list[Run]) -> None:
+    """A coefficient can look like a division by one batch's size, but not by every batch's."""
+    plain = {
+        (op.stack, op.name) for run in runs for op, averaged in run.coupling.sums.items() if not averaged
+    }
+    for run in runs:
+        run.coupling.sums = {op: (op.stack, op.name) not in plain for op in run.coupling.sums}
 
 
 def _count_suspects(coupling: Coupling) -> int:

@@ -17,6 +17,7 @@ from dpcheck.engines.opacus_plan import Hooked
 from dpcheck.engines.opacus_wrapping import Wrapping
 from dpcheck.subject import Subject
 from dpcheck.witness.bench import Bench
+from dpcheck.witness.bundled_engine import EngineRun, run_bundled_engine
 from dpcheck.witness.failures import Failure
 from dpcheck.witness.gradients import Gradients, gap_between
 from dpcheck.witness.layers import CallProbe, Measured
@@ -121,6 +122,11 @@ class Facts:
             if gap.worst > 3 * self.bench.rounding:
                 found.append((doubtful, gap.worst))
         return found
+
+    @cached_property
+    def bundled_engine(self) -> EngineRun:
+        self.progress("running the bundled engine")
+        return run_bundled_engine(self.bench, self.runs[0].batch)
 
     def opacus_disagreement(self, engine: Engine) -> Disagreement | None:
         loop = self.causes.first.loop

@@ -107,6 +107,8 @@ class HookedCall:
         returned = self.evidence.returned_type
         if not issubclass(returned, Tensor) and not (self.hooked.sampler and issubclass(returned, tuple)):
             return f"returns {_a_type(returned)}, where Opacus needs one tensor"
+        if getattr(self.hooked.module, "include_last_offset", False):
+            return "has include_last_offset=True, and Opacus reads the batch size from the offsets"
         if self.rows == "samples" and len(args) > 1 and args[-1].shape[axis : axis + 1] != (self.row_count,):
             return (
                 "has a last positional input without the sample axis, and Opacus reads the batch size from it"

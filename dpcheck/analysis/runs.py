@@ -83,7 +83,8 @@ def record_run(bench: Bench, batch: Batch, plan: list[Hooked]) -> Run:
     if not gradient.is_finite():
         raise CannotCheckError("the gradient of the loss is not finite, so it cannot be compared")
     trace = recorder.trace
-    return Run(batch, trace, flow, find_coupling(trace), gradient, *map(Gradients, shares.values()), writes)
+    penalty, unhooked = Gradients(shares[True]), Gradients(shares[False])
+    return Run(batch, trace, flow, find_coupling(trace), gradient, penalty, unhooked, writes)
 
 
 def _made_batches(make_batch: Callable[[int], Any], sizes: tuple[int, ...]) -> Iterator[Batch]:

@@ -16,5 +16,9 @@ class Engine:
 
 ENGINES = {
     engine.name: engine
-    for engine in (Engine("opacus", uses_hooks=True), Engine("opacus-ghost", uses_hooks=True, ghost=True))
+    for engine in (
+        Engine("opacus", uses_hooks=True),
+        Engine("opacus-ghost", uses_hooks=True, ghost=True),
+        Engine("dpcheck", uses_hooks=False),
+    )
 }

@@ -32,7 +32,7 @@ def subject_of(names: Iterable[str], singular: str, plural: str) -> str:
 def first_of(names: Iterable[str]) -> str:
     """Name the first and count the others in brackets, so that a verb in the singular can follow."""
     first, *rest = dict.fromkeys(names)
-    return listed([first]) + (f" (like {len(rest)} more)" if rest else "")
+    return listed([first]) + (f" (and {len(rest)} more)" if rest else "")
 
 
 def percent(share: float) -> str:

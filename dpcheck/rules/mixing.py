@@ -77,7 +77,7 @@ def _describe(ops: list[Op]) -> tuple[str, str]:
         who = subject_of(paths, "normalises", "normalise") if paths else "batch norm normalises"
         return (
             f"{who} with statistics of the batch",
-            "use GroupNorm or LayerNorm, or freeze it and keep it in eval mode",
+            "use GroupNorm, or freeze it and keep it in eval mode; dpcheck.fix does either",
         )
     if op.escapes:
         message = "a value computed from the whole batch leaves the graph here, and changes the loss"

@@ -46,7 +46,7 @@ def batch_normaliser(facts: Facts, engine: Engine) -> Iterator[Fault]:
         location = facts.places.op(divider).also(facts.places.nearest(op), label="counted here")
         remedy = "take each sample's own loss with reduction='none', and then the mean over the samples"
         if not causes.confirmed:
-            effect = "every checked sample counted the same; samples that do not will change each other's gradients"
+            effect = "every checked sample counted the same; with unequal counts this is a fault"
             yield Fault(message, location, effect, remedy, "note")
             continue
         gap = causes.measured.gap

@@ -53,11 +53,11 @@ def outside_use(facts: Facts, engine: Engine) -> Iterator[Fault]:
         rebuilt = first.op.call is not None and first.op.call.path == owner
         if rebuilt and first.op.stack.frames[0].author == "torch":
             message = f"{subject_of(parameters, 'is', 'are')} turned into a weight before the layer runs"
-            remedy = "use torch.nn.utils.parametrizations on a layer with a bias, or compute it in a subclass's forward"
+            remedy = "compute the weight in the forward of a subclass of the layer"
         else:
             how = "past the output of" if rebuilt else "outside a call of"
             message = f"{subject_of(parameters, 'is', 'are')} used {how} {listed([owner])}"
-            remedy = "put this computation in the forward of a module that owns the parameter, and call that module"
+            remedy = "move this into the forward of a module that owns the parameter"
         location = facts.places.op(first.op).also(facts.places.built(owner), label="built here")
         effect = _effect(facts, engine, run, [use for each, use in group if each is run])
         yield Fault(

@@ -50,6 +50,6 @@ def wrong_reduction(facts: Facts, engine: Engine) -> Iterator[Fault]:
     yield Fault(
         f"{message}, but loss_reduction is {facts.loss_reduction!r}",
         facts.places.ops(ops) if ops else Location(),
-        f"doubling the batch scales each sample's gradient by {measured.growth:.2f} before clipping (measured)",
+        f"doubling the batch scales each sample's gradient by {measured.growth:.2f} (measured)",
         remedy + (f", or declare loss_reduction={actual[2:]!r}" if wholly else ""),
     )

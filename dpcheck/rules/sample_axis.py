@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _REMEDIES = {
     "shared": "expand the input over the batch before the layer, so that each sample has its own row",
-    "folded": "keep the samples on the first axis, and the folded items on an axis of their own",
+    "folded": "keep the samples on the first axis, and the folded items on a second",
     "reordered": "keep the rows in the batch's order, and use masks in place of sorting",
     "selected": "run the layer on all rows at once, and mask its output",
     "other axis": "put the samples on the first axis of its input, or use batch_first=False throughout",
@@ -59,7 +59,7 @@ def rows_are_not_samples(facts: Facts, engine: Engine) -> Iterator[Fault]:
         call, paths = group[0], [call.hooked.path for call in group]
         origin, pattern = call.rows_changed_at(), "selected" if call.rows == "prefix" else call.rows
         location = facts.places.call(call.call).also(
-            origin and facts.places.nearest(origin), label="rows change here"
+            facts.places.nearest(origin) if origin else None, label="rows change here"
         )
         counts = {each.row_count for each in calls if each.run is call.run}
         if len(counts) > 1 and pattern != "selected":

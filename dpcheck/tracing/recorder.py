@@ -178,7 +178,7 @@ class Recorder:
                 and self._opaque_fields
                 and result.shape[:1] == (shadows.batch_size,)
             ):
-                # Made in Python, with a row for each sample: most likely from the fields that are not tensors.
+                # Made in Python with a row a sample: most likely from the fields that are not tensors.
                 shadows.own_by_row(result, 0)
                 effect.owned = True
             op = self._append(operator, signature.name, operands, effect)

@@ -79,8 +79,8 @@ class Shadows:
         elif marks is not None or shadow.compact is not None or shadow.flat is not None:
             # A copy, since marks that were read earlier are views of these.
             flat = Marks(*(channel.clone() for channel in self._flat(shadow, tensor)))
-            for channel, values in zip(flat, marks or (0, 0), strict=True):
-                _window(channel, tensor)[...] = values
+            for number, channel in enumerate(flat):
+                _window(channel, tensor)[...] = marks[number] if marks else 0
             shadow.compact, shadow.flat = None, flat
 
     def own(self, tensor: Tensor, owners: Tensor) -> None:

@@ -19,6 +19,8 @@ Author = Literal["user", "library", "torch", "hidden"]
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _HIDDEN = (_PACKAGE + os.sep, _PACKAGE + "_engine" + os.sep, "<frozen ")
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
+# What lies beyond this file's frames started the target's process, and is not the target's code.
+_ISOLATION = os.path.join(_PACKAGE, "isolation.py")
 _claimed: set[str] = set()
 
 
@@ -73,7 +75,7 @@ class Stack:
     @classmethod
     def capture(cls, frame: FrameType | None, until: FrameType | None = None) -> Stack:
         frames = []
-        while frame is not None and frame is not until:
+        while frame is not None and frame is not until and frame.f_code.co_filename != _ISOLATION:
             if author_of(frame.f_code.co_filename) != "hidden":
                 frames.append(Frame(frame.f_code, frame.f_lasti))
             frame = frame.f_back

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -38,11 +38,12 @@ class Step:
 
 # A rule returns the marks of the outputs in order. Outputs of the first one's shape share its marks.
 Transfer = Callable[[Step], Tensor | list[Tensor]]
+Rule = TypeVar("Rule", bound=Transfer)
 TRANSFERS: dict[str, Transfer] = {}
 
 
-def transfer(names: str) -> Callable[[Transfer], Transfer]:
-    def register(rule: Transfer) -> Transfer:
+def transfer(names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
         TRANSFERS.update(dict.fromkeys(names.split(), rule))
         return rule
 
@@ -252,8 +253,9 @@ def lookup(step: Step) -> Tensor:
 
 
 @transfer(
-    "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits "
-    "nll_loss_forward nll_loss2d_forward multi_margin_loss multilabel_margin_loss_forward"
+    "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy "
+    "binary_cross_entropy_with_logits nll_loss_forward nll_loss2d_forward multi_margin_loss "
+    "multilabel_margin_loss_forward"
 )
 def loss(step: Step) -> list[Tensor]:
     return [everything(step) if step["reduction"] else loss_terms(step)]

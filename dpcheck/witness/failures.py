@@ -12,7 +12,9 @@ from dpcheck.errors import CannotCheckError
 from dpcheck.tracing.sources import Stack, author_of, describe_error
 
 _VALUES = re.compile(
-    r"(?:tensor|array)\([^)]*\)?|(?<![\w.])-?\d+\.\d+(?:e[-+]?\d+)?(?![\w.]\w)|(?<=[Tt]arget )-?\d+|(?<=[Ii]ndex )-?\d+"
+    r"(?:tensor|array)\([^)]*\)?"
+    r"|(?<![\w.])-?\d+\.\d+(?:e[-+]?\d+)?(?![\w.]\w)"
+    r"|(?<=[Tt]arget )-?\d+|(?<=[Ii]ndex )-?\d+"
 )
 # The recorder's frames are on the stack of every error. These files' own lines fail only by a bug of ours.
 _OUR_LOGIC = ("shadows.py", "ownership.py", "gradient_flow.py", "coupling.py", "snapshot.py", "state.py")
@@ -28,16 +30,21 @@ class Failure:
     def of(cls, error: BaseException, batch: Batch | None = None) -> Failure:
         if isinstance(error, CannotCheckError):
             return cls(str(error), Stack())
-        text = describe_error(error, limit=10_000)
-        for secret in _strings([field for field, _ in batch.fields()] if batch else []):
-            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", text)
-        text = _VALUES.sub("...", text)
+        if isinstance(error, SystemExit):
+            return cls(f"it calls sys.exit({error.code!r})", Stack.of_error(error))
+        text = without_values(describe_error(error, limit=10_000), batch)
         files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
         is_ours = any(file.endswith(_OUR_LOGIC) and author_of(file) == "hidden" for file in files)
         return cls(text if len(text) <= 240 else text[:237] + "...", Stack.of_error(error), is_ours)
 
     def cannot_check(self, what: str) -> CannotCheckError:
         return CannotCheckError(f"{what}: {self.text}", self.stack.user_place())
+
+
+def without_values(text: str, batch: Batch | None) -> str:
+    for secret in _strings([field for field, _ in batch.fields()] if batch else []):
+        text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", text)
+    return _VALUES.sub("...", text)
 
 
 def _strings(value: Any) -> list[str]:

@@ -36,7 +36,7 @@ def caveat() -> str:
     """Say what keeps the installed Opacus from confirming the rules, if anything does."""
     opacus, reason = _import_opacus()
     if opacus is None:
-        return f"{reason}, so the verdict is from the rules for Opacus {MODELLED_VERSION} and the one-sample loop"
+        return f"{reason}, so the verdict is from the rules for version {MODELLED_VERSION} alone"
     if not opacus.__version__.startswith(MODELLED_VERSION + "."):
         return f"the rules are for Opacus {MODELLED_VERSION}, and {opacus.__version__} is installed"
     return ""

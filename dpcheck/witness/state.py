@@ -50,7 +50,7 @@ def writes_of_pass(bench: Bench) -> Iterator[Callable[[Trace], dict[str, Write]]
                     writes[name] = Write(name, "attribute", False, _escape_near(trace, name))
                 continue
             owned = trace.shadows.summarise(trace.shadows.read(value))[0]
-            was = bench.value_after_reset(value) if before.get(name) is value else None
+            was = bench.value_after_reset(value) if id(before.get(name)) == id(value) else None
             if owned or was is None or not same_value(was, value):
                 last = trace.shadows.of(value).last_write
                 op = (last and op_of(last)) or _escape_near(trace, name) or _last_reader(trace, last)
@@ -63,7 +63,7 @@ def writes_of_pass(bench: Bench) -> Iterator[Callable[[Trace], dict[str, Write]]
 def _escape_near(trace: Trace, name: str) -> Op | None:
     escapes = [op for op in trace.ops if op.escapes]
     own = [op for op in escapes if op.call and op.call.path == name.rpartition(".")[0]]
-    return (own or escapes or [None])[-1]
+    return next(reversed(own or escapes), None)
 
 
 def _last_reader(trace: Trace, node: Any) -> Op | None:

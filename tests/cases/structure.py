@@ -124,7 +124,7 @@ case(
     batch=floats(4, 6),
 )
 case("in place after another op", model=two_layers(lambda m, x: m.b((2 * m.a(x)).relu_())))
-case("in place on a replayed module's input", "DP403 DP405", model=custom(lambda m, x: x.add_(m.gain)))
+case("in place on a replayed module's input", "DP403", model=custom(lambda m, x: x.add_(m.gain)))
 case(
     "in place within a replayed module",
     model=custom(lambda m, x: m.fc(x).relu_() * m.gain, fc=lambda: nn.Linear(6, 6)),
