@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections import Counter
+from collections import Counter, UserDict
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -31,8 +31,13 @@ def rebuild(original: Any, parts: dict[Any, Any]) -> Any:
         return type(original)(*parts.values())
     if isinstance(original, tuple | list):
         return type(original)(parts.values())
-    if isinstance(original, Mapping) and not isinstance(original, MutableMapping):
-        return parts
+    if isinstance(original, Mapping) and not isinstance(original, dict | UserDict):
+        # A shallow copy of such a mapping would share its table with the user's.
+        kind: Any = type(original)
+        try:
+            return kind(parts)
+        except TypeError:
+            return parts
     twin = copy.copy(original)
     for key, part in parts.items():
         if isinstance(twin, MutableMapping):
@@ -141,14 +146,30 @@ def axes_by_comparison(
     return axes
 
 
+def _holds_array(value: Any) -> bool:
+    return _shape(value) is not None or any(map(_holds_array, (children_of(value) or {}).values()))
+
+
 def _field_shapes(value: Any, path: Path = ()) -> dict[Path, tuple[int, ...]]:
     if shape := _shape(value):
         return {path: shape}
     parts = children_of(value) or {}
-    holds_columns = not path and parts and all(isinstance(part, tuple | list) for part in parts.values())
-    if isinstance(value, tuple | list) and parts and not tensors_in(value) and not holds_columns:
-        return {path: (len(value),)}
-    return {p: s for key, part in parts.items() for p, s in _field_shapes(part, (*path, key)).items()}
+    if isinstance(value, tuple | list) and parts:
+        holds_columns = not path and all(isinstance(part, tuple | list) for part in parts.values())
+        if not _holds_array(value) and not holds_columns:
+            return {path: (len(value),)}
+    # Beside a field of n rows, a list of n tensors that do not all have n rows has a tensor a sample.
+    sizes = {shape[0] for part in parts.values() if (shape := _shape(part))}
+    found: dict[Path, tuple[int, ...]] = {}
+    for key, part in parts.items():
+        inner = _field_shapes(part, (*path, key))
+        ragged = (
+            isinstance(part, list)
+            and len(part) in sizes
+            and any(len(part) not in s[:2] for s in inner.values())
+        )
+        found |= {(*path, key): (len(part),)} if ragged else inner
+    return found
 
 
 def read_batch(data: Any, *, batch_first: bool) -> Batch:

@@ -28,7 +28,6 @@ from dpcheck.witness.state import Write, writes_of_pass
 # A small model gets more batches, for faults that only some data shows.
 _SIZES, _MORE_SIZES = (5, 3), (7, 4, 6)
 _SMALL_MODEL = 200_000
-_MOST_ROWS = 64
 
 
 @dataclass(eq=False)
@@ -103,7 +102,7 @@ def _made_batches(make_batch: Callable[[int], Any], sizes: tuple[int, ...]) -> I
 
 def _parts_of(whole: Batch) -> list[Batch]:
     first = min(whole.size, _SIZES[0])
-    second = min(whole.size, _MOST_ROWS) if whole.size > first else first - 1 if first > 2 else 3
+    second = whole.size if whole.size > first else first - 1 if first > 2 else 3
     return [whole.take([row % whole.size for row in range(size)]) for size in (first, second)]
 
 
@@ -111,19 +110,15 @@ def record_runs(
     bench: Bench, subject: Subject, plan: list[Hooked], *, batch_first: bool
 ) -> tuple[list[Run], dict[int, Failure]]:
     """Return the runs that worked, and by batch size, how the others failed."""
-    last_resort = None
     if subject.make_batch is None:
-        whole = read_batch(subject.batch, batch_first=batch_first)
-        batches, last_resort = _parts_of(whole), whole if whole.size > _MOST_ROWS else None
+        batches = _parts_of(read_batch(subject.batch, batch_first=batch_first))
     else:
         small = sum(p.numel() for p in bench.root.parameters()) < _SMALL_MODEL
         batches = list(_made_batches(subject.make_batch, _SIZES + _MORE_SIZES if small else _SIZES))
 
     runs: list[Run] = []
     failures: dict[int, Failure] = {}
-    for batch in (*batches, last_resort):
-        if batch is None or (batch is last_resort and runs):
-            continue
+    for batch in batches:
         try:
             runs.append(record_run(bench, batch, plan))
         except (Exception, SystemExit) as error:

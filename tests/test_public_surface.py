@@ -1,0 +1,79 @@
+"""What programs written against a release may rely on. Entries are added here, and never changed."""
+
+import dataclasses
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+import dpcheck
+import dpcheck_engine
+from dpcheck.rules import catalogue
+
+RULES = {
+    "outside-use": "DP101 DP103",
+    "penalty": "DP102",
+    "shared": "DP104",
+    "no-gradient": "DP105",
+    "sample-axis": "DP201",
+    "mixing": "DP202",
+    "normaliser": "DP203",
+    "reduction": "DP204",
+    "state-leak": "DP301 DP302 DP303",
+    "unsupported": "DP401 DP402 DP403 DP404 DP405 DP406 DP407 DP408 DP409 DP410 DP602",
+    "optimizer": "DP501 DP502 DP503",
+    "fallback": "DP601",
+}
+CHECK = "(model, batch, loss_fn, *, optimizer=None, engine='opacus', batch_first=None, loss_reduction=None)"
+
+
+def signature(function):
+    found = inspect.signature(function)
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in found.parameters.values()]
+    return str(inspect.Signature(bare))
+
+
+def members(kind):
+    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    return {name for name in (*fields, *vars(kind)) if not name.startswith("_")}
+
+
+def test_rule_codes_keep_their_kinds():
+    pinned = {code: kind for kind, codes in RULES.items() for code in codes.split()}
+    assert {code: rule.kind for code, rule in catalogue().items()} == pinned
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (dpcheck.check, CHECK),
+        (dpcheck.assert_ok, CHECK),
+        (dpcheck_engine.clipped_gradients, "(model, batch, loss_fn, *, max_grad_norm)"),
+    ],
+)
+def test_signatures(function, expected):
+    assert signature(function) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        (dpcheck.Report, "ok findings engine verdicts assumptions"),
+        (
+            dpcheck.Finding,
+            "code kind severity message file line place related effect help modules parameters",
+        ),
+        (dpcheck.Place, "file line column end_line end_column label"),
+        (dpcheck_engine.ClippedGradients, "sums penalty norms losses non_finite path reason source"),
+    ],
+)
+def test_members(kind, expected):
+    assert members(kind) == set(expected.split())
+
+
+def test_importing_and_explaining_load_no_torch():
+    program = (
+        "import sys, dpcheck.cli, dpcheck.rules; dpcheck.rules.catalogue(); sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
