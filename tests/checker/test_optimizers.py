@@ -85,5 +85,5 @@ def test_optimizers_that_opacus_cannot_step(kind):
         optimizer, noise_multiplier=1, max_grad_norm=1, expected_batch_size=4
     )
     loss_fn(opacus.GradSampleModule(model), batch_of(4)).backward()
-    with pytest.raises((TypeError, RuntimeError), match="closure|dense"):
+    with pytest.raises((TypeError, RuntimeError), match=r"closure|dense"):
         private.step()
