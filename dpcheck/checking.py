@@ -14,13 +14,14 @@ from dpcheck.analysis.facts import Facts
 from dpcheck.analysis.optimizers import read_optimizer
 from dpcheck.analysis.places import Places
 from dpcheck.analysis.runs import record_runs
+from dpcheck.analysis.weightless import WeightlessFacts
 from dpcheck.batches import read_batch
 from dpcheck.engines import ENGINES
 from dpcheck.engines.opacus_plan import plan_hooks
 from dpcheck.engines.opacus_wrapping import Wrapping, unwrapped, wrapping_of
 from dpcheck.errors import CannotCheckError
-from dpcheck.judging import judge
-from dpcheck.reporting.findings import Report
+from dpcheck.judging import findings_by_engine, report_for
+from dpcheck.reporting.findings import Finding, Report
 from dpcheck.subject import Options, Subject
 from dpcheck.torch_internals import is_lazy
 from dpcheck.tracing.births import birth_of
@@ -33,8 +34,12 @@ T = TypeVar("T")
 
 
 def check_subject(
-    subject: Subject, options: Options, progress: Callable[[str], None] | None = None
+    subject: Subject,
+    options: Options,
+    progress: Callable[[str], None] | None = None,
+    inspect: Callable[[Facts, dict[str, list[Finding]]], None] | None = None,
 ) -> Report:
+    """`inspect` gets the facts and each engine's findings, while the model is still as it was checked."""
     _validate(subject)
     progress = progress or (lambda phase: None)
     wrapping = wrapping_of(subject.model)
@@ -59,8 +64,10 @@ def check_subject(
         replays_all = wrapping is not None and wrapping.force_functorch
         plan = plan_hooks(bench.root, batch_first=batch_first, force_functorch=replays_all)
         progress("tracing")
-        runs, failed_sizes = record_runs(bench, subject, plan, batch_first=batch_first)
-        facts = Facts(
+        runs, failed_sizes = record_runs(
+            bench, subject, plan, batch_first=batch_first, max_ops=options.max_ops
+        )
+        facts = (WeightlessFacts if bench.weightless else Facts)(
             subject=subject,
             bench=bench,
             plan=plan,
@@ -74,8 +81,13 @@ def check_subject(
             loss_reduction=loss_reduction,
             progress=progress,
         )
-        report = judge(facts, ENGINES[engine])
-        if ENGINES[engine].uses_hooks and report.ok and real_opacus.caveat():
+        by_engine = findings_by_engine(facts, ENGINES[engine], options.ignored)
+        report = report_for(facts, ENGINES[engine], by_engine)
+        if inspect is not None:
+            inspect(facts, by_engine)
+        if isinstance(facts, WeightlessFacts):
+            assumptions += facts.caveats(report)
+        elif ENGINES[engine].uses_hooks and report.ok and real_opacus.caveat():
             assumptions.append(real_opacus.caveat())
     return dataclasses.replace(report, assumptions=tuple(assumptions))
 
@@ -93,10 +105,6 @@ def _validate(subject: Subject) -> None:
         )
     if not any(parameter.requires_grad for parameter in subject.model.parameters()):
         raise CannotCheckError("the model has no trainable parameter", subject.place)
-    if any(parameter.is_meta for parameter in subject.model.parameters()):
-        raise CannotCheckError(
-            "the model's parameters are on the meta device, so it cannot be run", subject.place
-        )
 
 
 def _setting(name: str, given: T | None, wrapping: Wrapping | None, default: T) -> T:

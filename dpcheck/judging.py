@@ -13,8 +13,11 @@ from dpcheck.tracing.sources import place_of_definition
 _SEVERITY_ORDER = ("error", "warning", "note")
 
 
-def judge(facts: Facts, chosen: Engine) -> Report:
-    by_engine = {name: _findings(facts, engine, chosen) for name, engine in ENGINES.items()}
+def findings_by_engine(facts: Facts, chosen: Engine, ignored: frozenset[str]) -> dict[str, list[Finding]]:
+    return {name: _findings(facts, engine, chosen, ignored) for name, engine in ENGINES.items()}
+
+
+def report_for(facts: Facts, chosen: Engine, by_engine: dict[str, list[Finding]]) -> Report:
     findings, bundled = by_engine[chosen.name], by_engine["dpcheck"]
     if chosen.uses_hooks:
         findings = [_with_bundled_engine_advice(finding, bundled) for finding in findings]
@@ -27,11 +30,18 @@ def judge(facts: Facts, chosen: Engine) -> Report:
     return Report(engine=chosen.name, findings=findings, verdicts=verdicts)
 
 
-def _findings(facts: Facts, engine: Engine, chosen: Engine) -> list[Finding]:
+def _findings(facts: Facts, engine: Engine, chosen: Engine, ignored: frozenset[str]) -> list[Finding]:
     rules = catalogue().values()
     found = [finding for rule in rules if not rule.last_resort for finding in rule.apply(facts, engine)]
+    # A fault in the gradients would only show again in a step with Opacus, even if it is ignored.
+    blocking = [
+        finding
+        for finding in found
+        if finding.code not in ignored
+        or (engine.uses_hooks and finding.kind not in ("optimizer", "state-leak"))
+    ]
     # Someone who does not train with Opacus should not wait for it to load.
-    if not _verdict(found).errors and (chosen.uses_hooks or not engine.uses_hooks):
+    if not _verdict(blocking).errors and (chosen.uses_hooks or not engine.uses_hooks):
         found += [finding for rule in rules if rule.last_resort for finding in rule.apply(facts, engine)]
     return found
 

@@ -39,6 +39,10 @@ class Options:
     engine: str = "opacus"
     batch_first: bool | None = None
     loss_reduction: str | None = None
+    # A forward pass with more ops than this is refused.
+    max_ops: int = 200_000
+    # Codes that the user ignores everywhere. Their findings are still made.
+    ignored: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         if self.engine not in ENGINE_NAMES:

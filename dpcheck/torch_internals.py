@@ -41,6 +41,7 @@ class Signature:
     reduction: bool
     random: bool
     changes_layout_only: bool
+    needs_values: bool
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         given = {**self.defaults, **dict(zip(self.arguments, args, strict=False)), **kwargs}
@@ -64,8 +65,14 @@ def signature_of(operator: Operator) -> Signature:
         pointwise=torch.Tag.pointwise in tags,
         reduction=torch.Tag.reduction in tags,
         random=torch.Tag.nondeterministic_seeded in tags,
+        needs_values=not tags.isdisjoint((torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)),
         changes_layout_only=torch.Tag.inplace_view in tags,
     )
+
+
+def unobserved() -> contextlib.AbstractContextManager[Any]:
+    """Keep the checker's own tensor ops from the modes that watch the model's."""
+    return torch._C._DisableTorchDispatch()
 
 
 def autograd_clock() -> int:

@@ -38,7 +38,7 @@ def _suspects_anything(run: Run) -> bool:
 
 
 def find_causes(bench: Bench, runs: list[Run], *, mean: bool) -> Causes:
-    _agree_on_averages(runs)
+    agree_on_averages(runs)
     first = measured = measure_separability(bench, runs[0], mean=mean, first=True)
     for run in runs[1:]:
         if measured.faultless and _suspects_anything(run):
@@ -56,7 +56,7 @@ def find_causes(bench: Bench, runs: list[Run], *, mean: bool) -> Causes:
         return causes
 
     for op in list(causes.normalisers):
-        if richest.routers and op.effect.divides_by == "rows" and not _sums_a_selection(op):
+        if richest.routers and op.effect.divides_by == "rows" and not sums_a_selection(op):
             # The terms were cut from a sorted batch, so each sample's presence depends on the others.
             del causes.normalisers[op]
             causes.mixers += richest.routers
@@ -67,7 +67,7 @@ def find_causes(bench: Bench, runs: list[Run], *, mean: bool) -> Causes:
         elif influence == "scales":
             causes.normalisers[op] = op
     if not causes.mixers and not causes.normalisers:
-        uneven = [op for op in measured.run.coupling.sums if _sums_a_selection(op)]
+        uneven = [op for op in measured.run.coupling.sums if sums_a_selection(op)]
         if uneven:
             causes.normalisers = {op: op for op in uneven}
         else:
@@ -76,7 +76,7 @@ def find_causes(bench: Bench, runs: list[Run], *, mean: bool) -> Causes:
     return causes
 
 
-def _agree_on_averages(runs: list[Run]) -> None:
+def agree_on_averages(runs: list[Run]) -> None:
     """A coefficient can look like a division by one batch's size, but not by every batch's."""
     plain = {
         (op.stack, op.name) for run in runs for op, averaged in run.coupling.sums.items() if not averaged
@@ -89,7 +89,7 @@ def _count_suspects(coupling: Coupling) -> int:
     return len(coupling.mixers) + len(coupling.normalisers)
 
 
-def _sums_a_selection(op: Op) -> bool:
+def sums_a_selection(op: Op) -> bool:
     """Tell whether a mask chose the terms, so that their number, as `len()` gives it, depends on the data."""
     step: Op | None = op
     for _ in range(12):

@@ -52,6 +52,8 @@ class Coupling:
     normalisers: dict[Op, Op] = field(default_factory=dict)
     # The loss's own sums over the batch, and whether each is then divided by the batch's size.
     sums: dict[Op, bool] = field(default_factory=dict)
+    # Means over the batch that are then divided by its size once more.
+    averaged_twice: list[Op] = field(default_factory=list)
     routers: list[Op] = field(default_factory=list)
 
 
@@ -93,7 +95,10 @@ def _classify(found: Coupling, op: Op, role: Role, carried: bool, divided_at: Op
     if role == "divisor":
         found.normalisers[op] = divided_at or op
     elif role == "term" and (op.name in _SUMS or op.settings.get("reduction") in (_MEAN, _SUM)):
-        found.sums[op] = divided_at is not None or op.name == "mean" or op.settings.get("reduction") == _MEAN
+        is_mean = op.name == "mean" or op.settings.get("reduction") == _MEAN
+        found.sums[op] = divided_at is not None or is_mean
+        if is_mean and divided_at is not None:
+            found.averaged_twice.append(op)
     else:
         found.mixers.append(op)
 

@@ -17,7 +17,7 @@ from dpcheck.engines.opacus_plan import Hooked
 from dpcheck.errors import CannotCheckError
 from dpcheck.subject import Subject
 from dpcheck.tracing.recorder import Recorder
-from dpcheck.tracing.trace import Trace
+from dpcheck.tracing.trace import ModuleCall, Trace
 from dpcheck.witness import randomness
 from dpcheck.witness.bench import Bench
 from dpcheck.witness.failures import Failure
@@ -43,7 +43,42 @@ class Run:
     writes: dict[str, Write]
 
 
-def record_run(bench: Bench, batch: Batch, plan: list[Hooked]) -> Run:
+class _TooLargeError(CannotCheckError):
+    pass
+
+
+class _OpLimit(torch_internals.DispatchMode):
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self._limit, self._count = limit, 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._count += 1
+        if self._count > self._limit:
+            raise _TooLargeError(
+                f"one forward pass has more than {self._limit:,} ops. "
+                "Check fewer layers or shorter inputs, or raise --max-ops"
+            )
+        return func(*args, **(kwargs or {}))
+
+
+def _backward(bench: Bench, loss: Tensor, trace: Trace) -> Gradients:
+    # Without weights there are no numbers, and the pass shows only which layers a checkpoint calls again.
+    if not loss.requires_grad or (bench.weightless and not any(map(_is_checkpointed, trace.calls))):
+        return Gradients({})
+    found = torch.autograd.grad(loss, list(bench.parameters.values()), allow_unused=True)
+    named = zip(bench.parameters, found, strict=True)
+    gradient = Gradients({name: g.to_dense() for name, g in named if g is not None and not g.is_meta})
+    if not gradient.is_finite():
+        raise CannotCheckError("the gradient of the loss is not finite, so it cannot be compared")
+    return gradient
+
+
+def _is_checkpointed(call: ModuleCall) -> bool:
+    return any(frame.code.co_filename == torch.utils.checkpoint.__file__ for frame in call.stack.frames)
+
+
+def record_run(bench: Bench, batch: Batch, plan: list[Hooked], max_ops: int) -> Run:
     bench.reset()
     names = {id(parameter): name for name, parameter in bench.parameters.items()}
     shares: dict[bool, dict[str, Tensor]] = {True: {}, False: {}}
@@ -57,6 +92,10 @@ def record_run(bench: Bench, batch: Batch, plan: list[Hooked]) -> Run:
 
         use.node.register_hook(hook)
 
+    def limited_loss() -> Tensor:
+        with _OpLimit(max_ops):
+            return bench.loss(part)
+
     foreign_state = randomness.foreign_random_state()
     with (
         writes_of_pass(bench) as find_writes,
@@ -65,22 +104,16 @@ def record_run(bench: Bench, batch: Batch, plan: list[Hooked]) -> Run:
     ):
         recorder = Recorder(bench.root, part)
         with recorder.watching_modules():
-            loss = recorder.forward(lambda: bench.loss(part))
-            if not loss.isfinite().all():
+            loss = recorder.forward(limited_loss)
+            if not loss.is_meta and not loss.isfinite().all():
                 raise CannotCheckError("the loss is not finite, so its gradients cannot be compared")
             flow = follow_gradients(loss, recorder.trace, plan)
             for use in {(use.node, use.slot): use for use in flow.unhooked}.values():
-                if id(use.parameter) in names:
+                if id(use.parameter) in names and not bench.weightless:
                     keep_share(use)
-            parameters = list(bench.parameters.values())
-            found = torch.autograd.grad(loss, parameters, allow_unused=True) if loss.requires_grad else ()
+            gradient = _backward(bench, loss, recorder.trace)
         writes = find_writes(recorder.trace)
     bench.uses_foreign_randomness |= foreign_state != randomness.foreign_random_state()
-    gradient = Gradients(
-        {n: g.to_dense() for n, g in zip(bench.parameters, found, strict=False) if g is not None}
-    )
-    if not gradient.is_finite():
-        raise CannotCheckError("the gradient of the loss is not finite, so it cannot be compared")
     trace = recorder.trace
     penalty, unhooked = Gradients(shares[True]), Gradients(shares[False])
     return Run(batch, trace, flow, find_coupling(trace), gradient, penalty, unhooked, writes)
@@ -107,7 +140,7 @@ def _parts_of(whole: Batch) -> list[Batch]:
 
 
 def record_runs(
-    bench: Bench, subject: Subject, plan: list[Hooked], *, batch_first: bool
+    bench: Bench, subject: Subject, plan: list[Hooked], *, batch_first: bool, max_ops: int
 ) -> tuple[list[Run], dict[int, Failure]]:
     """Return the runs that worked, and by batch size, how the others failed."""
     if subject.make_batch is None:
@@ -120,12 +153,15 @@ def record_runs(
     failures: dict[int, Failure] = {}
     for batch in batches:
         try:
-            runs.append(record_run(bench, batch, plan))
+            runs.append(record_run(bench, batch, plan, max_ops))
+        except _TooLargeError as error:
+            raise CannotCheckError(str(error), subject.place) from None
         except (Exception, SystemExit) as error:
             failures[batch.size] = Failure.of(error, batch)
             if failures[batch.size].is_ours:
                 raise
     if not runs:
-        raise next(iter(failures.values())).cannot_check("the loss cannot be run on the batch")
+        how = "without weights" if bench.weightless else "on the batch"
+        raise next(iter(failures.values())).cannot_check(f"the loss cannot be run {how}")
     bench.uses_torch_randomness = any(op.draws for run in runs for op in run.trace.ops)
     return runs, failures

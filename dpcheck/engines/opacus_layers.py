@@ -27,6 +27,10 @@ class Quirk:
     ghost: bool = True
     # It does harm on some data only, so a batch on which it is harmless earns a note.
     depends_on_data: bool = False
+    # Only numbers tell whether it does any harm.
+    may_be_harmless: bool = False
+    # The batch has what it takes for the harm, as far as that shows without computing anything.
+    triggered: bool = True
 
 
 def quirks_of(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Quirk]:
@@ -92,6 +96,7 @@ def _embedding(layer: nn.Embedding, ids: Tensor) -> Iterator[Quirk]:
             "mask the padded positions out of the loss, or multiply the layer's output by the mask",
             lambda: F.embedding(ids, layer.weight, scale_grad_by_freq=layer.scale_grad_by_freq),
             depends_on_data=True,
+            triggered=ids.is_meta or bool((ids == layer.padding_idx).any()),
         )
     if layer.scale_grad_by_freq:
         yield Quirk(

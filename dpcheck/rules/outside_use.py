@@ -91,7 +91,7 @@ def _effect(facts: Facts, engine: Engine, run: Run, uses: list[UnhookedUse]) -> 
         if engine.ghost
         else "Opacus drops this part of the gradient"
     )
-    if any(use.node in run.flow.hooked_nodes for use in uses):
+    if not run.gradient.by_name or any(use.node in run.flow.hooked_nodes for use in uses):
         return f"{effect} without warning"
     share = run.unhooked.share_of(run.gradient, {facts.parameter_names[id(use.parameter)] for use in uses})
     return f"{effect} without warning ({percent(share)} of its length, measured)"

@@ -53,10 +53,11 @@ def penalty_dropped(facts: Facts, engine: Engine) -> Iterator[Fault]:
         size = (
             f"{percent(share)} of these parameters' gradient, measured" if share else "zero at these weights"
         )
+        size = f" ({size})" if run.gradient.by_name else ""
         if engine.ghost:
-            effect = f"ghost clipping leaves it out of the norms, so the bound does not hold ({size})"
+            effect = f"ghost clipping leaves it out of the norms, so the bound does not hold{size}"
         else:
-            effect = f"Opacus drops it without warning ({size})"
+            effect = f"Opacus drops it without warning{size}"
         switched_off = not share and _scaled_by_zero(run, added_at)
         yield Fault(
             f"a term of the loss reads {listed(parameters)} but no data",

@@ -46,10 +46,11 @@ def wrong_reduction(facts: Facts, engine: Engine) -> Iterator[Fault]:
         message = f"{'the loss' if wholly else 'a term of the loss'} is {actual} over the batch"
     else:
         message = "the scale of the loss depends on the size of the batch"
+    proof = " (measured)" if run.gradient.by_name else ""
     remedy = f"take the {facts.loss_reduction} over the batch of every term"
     yield Fault(
         f"{message}, but loss_reduction is {facts.loss_reduction!r}",
         facts.places.ops(ops) if ops else Location(),
-        f"doubling the batch scales each sample's gradient by {measured.growth:.2f} (measured)",
+        f"doubling the batch scales each sample's gradient by {measured.growth:.2f}{proof}",
         remedy + (f", or declare loss_reduction={actual[2:]!r}" if wholly else ""),
     )

@@ -31,8 +31,16 @@ def pack(step: Step) -> list[Tensor]:
 
 @transfer("sort topk")
 def order(step: Step) -> Tensor:
+    if _alike_along(step, step["dim"]):
+        return step.marks(step.first)
     # An index belongs to the element that it points at: sorting routes rows without mixing them.
     return step.full(step.first).gather(step["dim"], step.outputs[1].cpu())
+
+
+def _alike_along(step: Step, dim: int) -> bool:
+    """Tell whether the positions along `dim` have the same owners, so that the indices need not be read."""
+    marks = step.marks(step.first)
+    return not marks.dim() or marks.shape[dim] == 1
 
 
 @transfer("nonzero")
@@ -53,8 +61,10 @@ def repeat_interleave(step: Step) -> Tensor:
 
 @transfer("embedding")
 def embedding(step: Step) -> Tensor:
-    rows = across(step.marks(step["weight"]), [1]).expand(len(step["weight"]), 1)
-    return join(rows[step["indices"].cpu()], step.marks(step["indices"]).unsqueeze(-1))
+    rows = across(step.marks(step["weight"]), [1])
+    return join(
+        rows[step["indices"].cpu()] if len(rows) > 1 else rows[0], step.marks(step["indices"]).unsqueeze(-1)
+    )
 
 
 @transfer("embedding_renorm")
@@ -72,6 +82,9 @@ def embedding_bag(step: Step) -> list[Tensor]:
 
 @transfer("index _unsafe_index index_select gather take")
 def read_at(step: Step) -> Tensor:
+    if step.name == "gather" and _alike_along(step, step["dim"]):
+        window = tuple(slice(size) for size in step["index"].shape)
+        return join(step.marks(step.first)[window], step.marks(step["index"]))
     return join(*_address(step, step.full(step.first)))
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dpcheck.batches import tensors_in
-from dpcheck.torch_internals import Operator, signature_of
+from dpcheck.torch_internals import Operator, signature_of, unobserved
 from dpcheck.tracing import movement, transfer
 from dpcheck.tracing.shadows import Marks, Shadows
 from dpcheck.tracing.transfer import Step, Transfer
@@ -39,6 +39,8 @@ class Effect:
     unknown: bool = False
     # For a mean whose divisor the data can change: what it counts.
     divides_by: str = ""
+    # Every sample of this batch counts the same towards that divisor, or towards this sum.
+    even: bool = False
 
 
 def _rule_for(operator: Operator) -> Transfer | None:
@@ -68,8 +70,9 @@ class Propagation:
         self.shadows, self.operator, self.arguments = shadows, operator, arguments
         self.signature = signature_of(operator)
         self.inputs = tensors_in([value for name, value in arguments.items() if name != "out"])
-        self.before = {id(tensor): shadows.read(tensor) for tensor in self.inputs}
-        self.summaries = {key: shadows.summarise(marks) for key, marks in self.before.items()}
+        with unobserved():
+            self.before = {id(tensor): shadows.read(tensor) for tensor in self.inputs}
+            self.summaries = {key: shadows.summarise(marks) for key, marks in self.before.items()}
         self.reads_owned = any(owned for owned, _ in self.summaries.values())
         self.reads_mixed = any(mixed for _, mixed in self.summaries.values())
 
@@ -87,6 +90,10 @@ class Propagation:
         return tensors_in([self.arguments.get("running_mean"), self.arguments.get("running_var")])
 
     def finish(self, result: Any) -> Effect:
+        with unobserved():
+            return self._finish(result)
+
+    def _finish(self, result: Any) -> Effect:
         outputs, written = tensors_in(result) or self.written(), self.written()
         sources = [self.shadows.of(tensor) for tensor in self.inputs]
         if not self.reads_owned:
@@ -138,7 +145,11 @@ class Propagation:
         if step.name == "embedding" and step["scale_grad_by_freq"]:
             effect.routes = True
         if step.name == "mean" or (rule is transfer.loss and step["reduction"] == _MEAN):
-            effect.divides_by = self._divisor(step) if effect.mixed else ""
+            effect.divides_by, effect.even = self._divisor(step) if effect.mixed else ("", False)
+        elif (
+            step.name == "sum" and effect.merges and step.first.dtype is torch.bool and not step.first.is_meta
+        ):
+            effect.even = not self._counts_differ(step.full(step.first)[step.first.cpu()])
         return self._summarise(effect, marks), marks
 
     def _apply_unknown(self, steps: list[Step]) -> tuple[Effect, list[Marks | None]]:
@@ -178,18 +189,22 @@ class Propagation:
         preferred = Marks(*(torch.where(single.high > 0, a, b) for a, b in zip(single, joined, strict=True)))
         return [preferred if found else None for found in marks]
 
-    def _divisor(self, step: Step) -> str:
-        if step.name.startswith("nll"):
+    def _divisor(self, step: Step) -> tuple[str, bool]:
+        if step.name.startswith("nll") and not step["target"].is_meta:
             weight, target = step["weight"], step["target"]
             if weight is not None and self.summaries[id(target)][0] and bool(weight.min() != weight.max()):
-                return "class weights"
-            if step["ignore_index"] != _DEFAULT_IGNORE_INDEX or bool((target == step["ignore_index"]).any()):
-                return "labels"
+                return "class weights", False
+            counted = (target != step["ignore_index"]).cpu()
+            if step["ignore_index"] != _DEFAULT_IGNORE_INDEX or not bool(counted.all()):
+                return "labels", not self._counts_differ(step.full(target)[counted])
         if self.reads_mixed:
-            return ""
+            return "", False
         terms = step.marks(step.first) if step.name == "mean" else transfer.loss_terms(step)
-        counts = torch.bincount(terms.reshape(-1), minlength=self.shadows.batch_size + 1)[1:]
-        return "rows" if bool(counts.min() != counts.max()) else ""
+        return ("rows", False) if self._counts_differ(terms) else ("", False)
+
+    def _counts_differ(self, owners: Tensor) -> bool:
+        counts = torch.bincount(owners.reshape(-1), minlength=self.shadows.batch_size + 1)[1:]
+        return bool(counts.min() != counts.max())
 
 
 def _run(rule: Transfer, steps: list[Step]) -> list[Marks | None]:

@@ -16,6 +16,7 @@ from dpcheck.batches import Batch, map_tensors
 from dpcheck.engines.opacus_wrapping import remove_opacus_hooks
 from dpcheck.errors import CannotCheckError
 from dpcheck.subject import LossFunction
+from dpcheck.tracing.meta import running_without_weights
 from dpcheck.witness import randomness
 from dpcheck.witness.gradients import Gradients
 from dpcheck.witness.snapshot import Snapshot
@@ -32,6 +33,7 @@ class Bench:
         self.model, self.root, self.loss_fn = model, root, loss_fn
         self.parameters = {name: p for name, p in root.named_parameters() if p.requires_grad}
         self.snapshot = Snapshot(model, loss_fn)
+        self.weightless = any(parameter.is_meta for parameter in root.parameters())
         self.wide = False
         self.uses_torch_randomness = True
         self.uses_foreign_randomness = False
@@ -40,7 +42,10 @@ class Bench:
         self._nudged = [
             (p, p.detach() + _NUDGE * torch.randn(p.shape, generator=generator).to(p))
             for p in self.parameters.values()
-            if p.numel() and p.is_floating_point() and max(map(abs, torch.aminmax(p.detach()))) < _NEARLY_ZERO
+            if p.numel()
+            and p.is_floating_point()
+            and not p.is_meta
+            and max(map(abs, torch.aminmax(p.detach()))) < _NEARLY_ZERO
         ]
 
     @contextlib.contextmanager
@@ -99,6 +104,8 @@ class Bench:
         """Yield a copy of some rows, with randomness pinned. A batch's first run must be on all of it."""
         part = batch.take(rows)
         with contextlib.ExitStack() as modes:
+            if self.weightless:
+                modes.enter_context(running_without_weights())
             if self.wide:
                 part = Batch(map_tensors(_widen, part.data), part.size, part.axes)
                 modes.enter_context(_StayWide())

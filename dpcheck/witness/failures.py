@@ -29,7 +29,7 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException, batch: Batch | None = None) -> Failure:
         if isinstance(error, CannotCheckError):
-            return cls(str(error), Stack())
+            return cls(str(error), Stack.of_error(error))
         if isinstance(error, SystemExit):
             return cls(f"it calls sys.exit({error.code!r})", Stack.of_error(error))
         text = without_values(describe_error(error, limit=10_000), batch)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -79,16 +80,20 @@ class CallProbe:
         gap = gap_between(got, self.weighted_gradient())
         return max(gap.overall, 1e-6) if gap.worst > tolerance else 0.0
 
-    def built_in_rule(self) -> Iterator[Measured]:
+    def quirks(self) -> list[Quirk]:
         module, evidence = self.hooked.module, self.evidence
         quirks = list(quirks_of(module, evidence.args, evidence.kwargs))
         if forward_hooks_of(module) or "forward" in vars(module):
             problem = "has a hook or a replaced forward that changes its output, which Opacus does not see"
             remedy = "make that change in a module of its own, after the layer"
-            quirks.append(Quirk(problem, remedy, lambda: type(module).forward(module, *evidence.args)))
-        for quirk in quirks:
-            error = None
-            if quirk.as_computed:
+            stock = functools.partial(type(module).forward, module, *evidence.args)
+            quirks.append(Quirk(problem, remedy, stock, may_be_harmless=True))
+        return quirks
+
+    def built_in_rule(self) -> Iterator[Measured]:
+        for quirk in self.quirks():
+            error = None if quirk.triggered else 0.0
+            if quirk.as_computed and quirk.triggered:
                 # If the stand-in cannot run, the error stays unmeasured, which counts as wrong.
                 with contextlib.suppress(RuntimeError, IndexError, TypeError):
                     error = self._error(self.weighted_gradient(quirk.as_computed), self.bench.rounding / 100)
@@ -112,6 +117,18 @@ class CallProbe:
             return Measured(self.hooked, self.call, error=self._error(got, self.bench.rounding))
         except Exception as error:
             return Measured(self.hooked, self.call, failure=Failure.of(error))
+
+    def replay_failure(self) -> Failure | None:
+        """Replay the module for its errors alone, which takes no values."""
+        axis = self.hooked.sample_axis
+        assert self.evidence.output is not None
+        try:
+            self._replay(
+                self.evidence.args[0].clone().movedim(axis, 0), self.evidence.output.movedim(axis, 0)
+            )
+        except Exception as error:
+            return Failure.of(error)
+        return None
 
     def _replay(self, inputs: Tensor, backprops: Tensor) -> dict[str, Tensor]:
         module, axis = self.hooked.module, self.hooked.sample_axis

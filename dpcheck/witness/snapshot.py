@@ -135,11 +135,11 @@ def same_value(one: Any, other: Any) -> bool:
         return type(one) is type(other) and (one == other or (one != one and other != other))
     if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
         return False
+    if one.is_meta:
+        return True
     if one.layout is not torch.strided:
         return same_value(one.to_dense(), other.to_dense())
-    return (
-        one.is_meta or torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
-    )
+    return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
 def copy_of(value: Any) -> Any:
