@@ -73,12 +73,12 @@ class WeightlessFacts(Facts):
         run = max(self.runs, key=lambda run: sum(not op.effect.even for op in run.coupling.normalisers))
         coupling, mean = run.coupling, self.loss_reduction == "mean"
         mixers = [op for op in coupling.mixers if not op.effect.unknown]
+        unsure = [op for op in coupling.mixers if op.effect.unknown] + coupling.routers
         normalisers = {
             op: at
             for op, at in coupling.normalisers.items()
-            if not (coupling.routers and op.effect.divides_by == "rows")
+            if not (unsure and op.effect.divides_by == "rows")
         }
-        unsure = [op for op in coupling.mixers if op.effect.unknown] + coupling.routers
         unsure += [op for op in run.trace.ops if op.escapes and not _is_sanity_check(op)]
         unsure += [op for op in coupling.sums if op not in normalisers and sums_a_selection(op)]
         if all(each.coupling.averaged_twice for each in self.runs):

@@ -21,14 +21,13 @@ from dpcheck.torch_internals import DispatchMode, Operator, signature_of
 
 @contextlib.contextmanager
 def building_without_weights() -> Iterator[None]:
-    def without_values(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def without_values(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         if parameter.is_meta or nn.parameter.is_lazy(parameter):
-            return None
+            return
         empty = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
         vars(empty).update(vars(parameter))
         # In place, so that the caller's own reference, which it may tie elsewhere, is the same parameter.
         torch.utils.swap_tensors(parameter, empty)
-        return None
 
     with register_module_parameter_registration_hook(without_values):
         yield

@@ -37,6 +37,9 @@ def author_of(file: str) -> Author:
     if file.startswith(_HIDDEN):
         return "hidden"
     parts = file.split(os.sep)
+    if parts[-2:] == ["torch", "_ops.py"]:
+        # One dispatch mode hands an op to the next through this file.
+        return "hidden"
     for folder, package in itertools.pairwise(parts):
         if folder in ("site-packages", "dist-packages"):
             return "torch" if package == "torch" else "library"

@@ -161,6 +161,7 @@ case(
     batch=padded,
     loss=on_tokens(lambda losses, mask: (losses * mask).sum() / mask.sum()),
 )
+case("harmless branch", loss=on_input(lambda x: x if x.max() < 99 else -x), notes="DP202")
 case(
     "squeezed to nothing",
     "DP408",
