@@ -2,6 +2,20 @@
 
 from dpcheck.api import assert_ok, check
 from dpcheck.errors import CannotCheckError, CheckError
+from dpcheck.fixing import fix
 from dpcheck.reporting.findings import Finding, Place, Report
+from dpcheck.rewrites.results import CannotFixError, FixResult, Rewrite
 
-__all__ = ["CannotCheckError", "CheckError", "Finding", "Place", "Report", "assert_ok", "check"]
+__all__ = [
+    "CannotCheckError",
+    "CannotFixError",
+    "CheckError",
+    "Finding",
+    "FixResult",
+    "Place",
+    "Report",
+    "Rewrite",
+    "assert_ok",
+    "check",
+    "fix",
+]

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from dpcheck.commands.check import check
+from dpcheck.commands.fix import fix
 from dpcheck.commands.rule import rule
 
 _HELP_OPTIONS = ["-h", "--help"]
@@ -47,7 +48,7 @@ class _DefaultGroup(click.Group):
 @click.group(
     "dpcheck",
     cls=_DefaultGroup,
-    commands=[check, rule],
+    commands=[check, fix, rule],
     help=check.help,
     context_settings={"help_option_names": _HELP_OPTIONS, "max_content_width": 100},
 )

@@ -1,0 +1,1 @@
+"""One file a rewrite, and the transaction that applies them. Only `results` is free of torch."""

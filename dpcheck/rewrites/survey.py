@@ -1,0 +1,137 @@
+"""What each layer does in recorded runs of the loss, which is all that a rewrite decides from."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from unittest import mock
+
+from torch import fx, nn
+
+from dpcheck.analysis.places import Location, Places
+from dpcheck.analysis.runs import record_runs
+from dpcheck.batches import Batch
+from dpcheck.engines.opacus_wrapping import unwrapped
+from dpcheck.subject import Subject
+from dpcheck.tracing.births import birth_of
+from dpcheck.tracing.trace import Op, Trace, op_of
+from dpcheck.witness.bench import Bench
+from dpcheck.witness.state import Write, find_leaks
+
+# The result of these ops is still the parameter that they were given.
+_SAME_STATE = ("detach", "embedding_renorm")
+
+
+@dataclass(eq=False, kw_only=True)
+class Layer:
+    """One module, however many names it has."""
+
+    module: nn.Module
+    path: str
+    location: Location
+    # The modules that hold it directly.
+    parents: list[nn.Module]
+    # Its mode in the recorded runs, and whether `model.train()` leaves it in eval mode.
+    training: bool
+    locked: bool
+    called: bool
+    # Data is written into its state, or into that of a module in it.
+    leaks: bool
+    # The ops of its own calls, without those of its children.
+    ops: list[Op]
+    # The ops that read each of its parameters and buffers, wherever they are.
+    readers: dict[str, list[Op]]
+
+
+@dataclass(frozen=True)
+class Survey:
+    layers: list[Layer]
+    # A batch that the loss is known to accept.
+    batch: Batch
+
+
+@contextlib.contextmanager
+def borrowed(subject: Subject) -> Iterator[Bench]:
+    bench = Bench(subject.model, unwrapped(subject.model), subject.loss_fn)
+    # In a process group, SyncBatchNorm would wait for the other ranks, and refuse to run on a CPU.
+    with bench.borrowed(), mock.patch.object(nn.SyncBatchNorm, "forward", nn.BatchNorm1d.forward):
+        yield bench
+
+
+def survey(subject: Subject, *, batch_first: bool, max_ops: int) -> Survey:
+    with borrowed(subject) as bench:
+        runs, _ = record_runs(bench, subject, [], batch_first=batch_first, max_ops=max_ops)
+        writes = {name: write for run in runs for name, write in run.writes.items()}
+        leaks = find_leaks(bench, runs[0].batch, writes)
+        bench.reset()
+        layers = _layers(bench, [run.trace for run in runs], leaks.saved + leaks.attributes)
+    return Survey(layers, runs[0].batch)
+
+
+def _layers(bench: Bench, traces: list[Trace], leaks: list[Write]) -> list[Layer]:
+    root = bench.root
+    places = Places({path: birth_of(module) for path, module in root.named_modules()})
+    first_calls = {call.path: call for trace in reversed(traces) for call in reversed(trace.calls)}
+    ops: dict[str, list[Op]] = defaultdict(list)
+    for trace in traces:
+        for op in trace.ops:
+            if op.call:
+                ops[op.call.path].append(op)
+    parents: dict[int, list[nn.Module]] = defaultdict(list)
+    for parent in root.modules():
+        for child in parent.children():
+            parents[id(child)].append(parent)
+    holders = {path for write in leaks for path in _paths_above(write.name)}
+    leaking = {id(module) for path, module in root.named_modules(remove_duplicate=False) if path in holders}
+    readers = _readers(root, traces)
+    training = {path: module.training for path, module in root.named_modules()}
+    bench.model.train()
+    return [
+        Layer(
+            module=module,
+            path=path,
+            location=places.module(path, first_calls.get(path)),
+            parents=parents[id(module)],
+            training=training[path],
+            locked=not module.training,
+            called=path in first_calls,
+            leaks=id(module) in leaking,
+            ops=ops[path],
+            readers={
+                name: readers[id(tensor)]
+                for name, tensor in (
+                    *module.named_parameters(recurse=False),
+                    *module.named_buffers(recurse=False),
+                )
+            },
+        )
+        for path, module in root.named_modules()
+    ]
+
+
+def _paths_above(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:depth]) for depth in range(len(parts))]
+
+
+def _readers(root: nn.Module, traces: list[Trace]) -> dict[int, list[Op]]:
+    state = dict((*root.named_parameters(), *root.named_buffers()))
+    found: dict[int, list[Op]] = defaultdict(list)
+    for trace in traces:
+        for node in trace.graph.nodes:
+            if node.meta.get("name") in state:
+                found[id(state[node.meta["name"]])] += _ops_reading(node)
+    return found
+
+
+def _ops_reading(node: fx.Node) -> list[Op]:
+    found, pending = [], [node]
+    while pending:
+        for op in filter(None, map(op_of, pending.pop().users)):
+            if op.name in _SAME_STATE:
+                pending.append(op.node)
+            if op.name != "detach":
+                found.append(op)
+    return found

@@ -1,0 +1,140 @@
+"""One whole fix: survey the layers, apply and verify the rewrites, and check what comes out."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import torch
+
+from dpcheck.analysis.places import Location
+from dpcheck.checking import _validate, check_subject
+from dpcheck.engines.opacus_wrapping import wrapping_of
+from dpcheck.errors import CannotCheckError
+from dpcheck.reporting.findings import Finding, Report
+from dpcheck.rewrites import embedding_max_norm, frozen_batch_norm, group_norm, instance_norm, quantisation
+from dpcheck.rewrites.edits import Advice, Change, Edit
+from dpcheck.rewrites.lazy_layers import materialise
+from dpcheck.rewrites.optimizer import reconcile
+from dpcheck.rewrites.results import CannotFixError, FixResult, Rewrite
+from dpcheck.rewrites.rollback import undone_on_failure
+from dpcheck.rewrites.survey import Layer, Survey, survey
+from dpcheck.rewrites.verification import measure
+from dpcheck.rules._wording import listed
+from dpcheck.subject import Options, Subject
+from dpcheck.witness.failures import Failure
+
+_UNDONE = "Nothing was changed"
+_NOT_A_LAYER = "only BatchNorm modules have a rewrite: use F.group_norm here, or fixed statistics"
+
+Plan = dict[Change, list[tuple[Layer, Edit]]]
+
+
+def fix_subject(
+    subject: Subject,
+    options: Options,
+    progress: Callable[[str], None] | None = None,
+    *,
+    freeze_batch_norm: bool,
+) -> FixResult:
+    _validate(subject)
+    if wrapping_of(subject.model):
+        raise CannotCheckError(
+            "the rewrites are for the bundled engine, and Opacus wraps this model: give the plain one",
+            subject.place,
+        )
+    if any(parameter.is_meta for parameter in subject.model.parameters()):
+        raise CannotCheckError(
+            "the model's parameters are on the meta device, so no rewrite can be verified", subject.place
+        )
+    progress = progress or (lambda phase: None)
+    batch_first = options.batch_first is not False
+    with torch.inference_mode(False), undone_on_failure(subject):
+        progress("rewriting")
+        rewrites = materialise(subject, batch_first=batch_first)
+        surveyed = survey(subject, batch_first=batch_first, max_ops=options.max_ops)
+        plan, advice = _plan(surveyed, freeze_batch_norm)
+        _carry_out(plan, subject, surveyed)
+        rewrites += [_describe(change, [layer for layer, _ in edits]) for change, edits in plan.items()]
+        rewrites += reconcile(subject)
+        with _blamed_on(plan, surveyed):
+            report = check_subject(subject, dataclasses.replace(options, engine="dpcheck"), progress)
+    rewrites = [r if r.place else dataclasses.replace(r, place=subject.place) for r in rewrites]
+    return FixResult(
+        model=subject.model, loss_fn=subject.loss_fn, rewrites=rewrites, report=_advised(report, advice)
+    )
+
+
+def _plan(surveyed: Survey, freeze_batch_norm: bool) -> tuple[Plan, dict[str, Advice]]:
+    batch_norm = frozen_batch_norm.propose if freeze_batch_norm else group_norm.propose
+    proposers = (batch_norm, instance_norm.propose, embedding_max_norm.propose, quantisation.propose)
+    plan: Plan = defaultdict(list)
+    advice = {}
+    for layer in surveyed.layers:
+        proposal = next(filter(None, (propose(layer) for propose in proposers)), None)
+        if isinstance(proposal, Edit):
+            plan[proposal.change].append((layer, proposal))
+        elif isinstance(proposal, Advice):
+            advice[layer.path] = proposal
+    return plan, advice
+
+
+def _carry_out(plan: Plan, subject: Subject, surveyed: Survey) -> None:
+    # What keeps the function goes first, so that each is compared with the model as it was written.
+    changes = sorted(plan, key=lambda change: change.changes_function)
+    before = measure(subject, surveyed.batch) if changes and not changes[0].changes_function else None
+    for change in changes:
+        with _blamed_on({change: plan[change]}, surveyed):
+            for _, edit in plan[change]:
+                edit.apply()
+            after = measure(subject, surveyed.batch)
+        if before and not change.changes_function and (difference := after.difference_from(before)):
+            rewrite = _describe(change, [layer for layer, _ in plan[change]])
+            raise CannotFixError(
+                f"a rewrite should have kept the function ({rewrite.message}), but {difference}. {_UNDONE}",
+                rewrite.place,
+            )
+
+
+@contextlib.contextmanager
+def _blamed_on(plan: Plan, surveyed: Survey) -> Iterator[None]:
+    """The loss ran in the survey, so a failure from here on is the rewrites' doing."""
+    try:
+        yield
+    except Exception as error:
+        if not plan:
+            raise
+        failure = Failure.of(error, surveyed.batch)
+        what = "; ".join(_describe(c, [layer for layer, _ in edits]).message for c, edits in plan.items())
+        place = error.place if isinstance(error, CannotCheckError) else failure.stack.user_place()
+        raise CannotFixError(
+            f"the model fails once rewritten ({what}): {failure.text.rstrip('.')}. {_UNDONE}", place
+        ) from error
+
+
+def _describe(change: Change, layers: list[Layer]) -> Rewrite:
+    paths = tuple(layer.path for layer in layers)
+    location = Location().also(*(layer.location.place for layer in layers), label="and here")
+    return Rewrite(
+        kind=change.kind,
+        message=change.message.format(listed(paths)),
+        effect=change.effect,
+        changes_function=change.changes_function,
+        modules=paths,
+        place=location.place,
+        related=location.related,
+    )
+
+
+def _advised(report: Report, advice: dict[str, Advice]) -> Report:
+    """Say why each error that is left had no rewrite, where its help would send the reader back here."""
+
+    def advise(finding: Finding) -> Finding:
+        texts = dict.fromkeys(advice[path].text for path in finding.modules if path in advice)
+        if finding.severity != "error" or not (texts or "dpcheck.fix" in finding.help):
+            return finding
+        return dataclasses.replace(finding, help="; ".join(texts) or _NOT_A_LAYER)
+
+    return dataclasses.replace(report, findings=list(map(advise, report.findings)))
