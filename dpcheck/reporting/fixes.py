@@ -14,6 +14,7 @@ from dpcheck.reporting.findings import Report
 from dpcheck.reporting.outcomes import Outcome
 from dpcheck.reporting.terminal import _FRAME_STYLE, _READY_STYLE, Layout, _gutter
 from dpcheck.rewrites.results import Rewrite
+from dpcheck.rules import catalogue
 
 _PASTE = (
     "No file was edited. Paste these lines into the training script, after any checkpoint of the original "
@@ -57,12 +58,20 @@ def json_text(outcome: FixOutcome) -> str:
     return json.dumps({"version": json_format.VERSION, "targets": [target]}, indent=2)
 
 
+def _without_notes_on_opacus(report: Report) -> Report:
+    """The rewrites are for the bundled engine, and these notes would bury them."""
+    rules = catalogue()
+    kept = [f for f in report.findings if f.severity != "note" or not rules[f.code].hooks_only]
+    return dataclasses.replace(report, findings=kept)
+
+
 class FixLayout(Layout):
     def fix(self, outcome: FixOutcome) -> Iterator[Text]:
         before, after = outcome.before, outcome.after.report
         if before is None or after is None:
             yield from self.outcome(outcome.after)
             return
+        after = _without_notes_on_opacus(after)
         if not outcome.rewrites:
             yield from self.report(after)
             yield Text()
