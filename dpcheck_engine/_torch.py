@@ -14,9 +14,10 @@ from torch._C import DispatchKey, _functorch
 from torch.autograd.graph import _engine_run_backward
 from torch.utils._python_dispatch import TorchDispatchMode
 
+DYNAMO = "torch._dynamo"
 aten = torch.ops.aten
 no_function_modes = torch._C.DisableTorchFunction
-no_function_override = torch._C._disabled_torch_function_impl
+no_function_override: Any = torch._C._disabled_torch_function_impl
 no_dispatch_modes = torch._C._DisableTorchDispatch
 
 # Their schemas do not declare that they update the running statistics (arguments 3 and 4).
@@ -49,6 +50,7 @@ class DispatchMode(TorchDispatchMode):
 class OpFacts:
     """What an op's schema and tags say about it."""
 
+    name: str = ""
     writes: tuple[tuple[int, str], ...] = ()
     opaque: bool = False
     view: bool = False
@@ -65,16 +67,21 @@ def facts_of(op: Any) -> OpFacts:
         return OpFacts(opaque=True)
     arguments = op._schema.arguments
     return OpFacts(
+        name=str(op.overloadpacket),
         writes=tuple((i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write),
         view=op.is_view or op.overloadpacket in _UNDECLARED_VIEWS,
         reshapes_in_place=torch.Tag.inplace_view in op.tags,
         takes_out=any(a.is_out for a in arguments),
-        pointwise=torch.Tag.pointwise in op.tags,
+        # `equal` is tagged as pointwise, and gives one answer for all elements.
+        pointwise=torch.Tag.pointwise in op.tags and torch.Tag.data_dependent_output not in op.tags,
         random=torch.Tag.nondeterministic_seeded in op.tags,
-        batchable=any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), k) for k in _BATCHING_KEYS)
-        if op.namespace != "prim"
-        else False,
+        batchable=torch._C._dispatch_has_kernel(op.name())
+        and any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in _BATCHING_KEYS),
     )
+
+
+def is_cond(func: Any) -> bool:
+    return isinstance(func, torch._ops.HigherOrderOperator) and func.name() == "cond"
 
 
 def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -91,7 +98,9 @@ def memory_of(tensor: Tensor) -> int:
 
 def hollow(cls: type, shape: Sequence[int], strides: Any, offset: int | None, like: Any) -> Any:
     """Make an instance of a tensor subclass that has metadata and no memory."""
-    tensor = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=like.dtype, device=like.device)
+    tensor: Any = Tensor._make_wrapper_subclass(
+        cls, shape, strides, offset, dtype=like.dtype, device=like.device
+    )
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
@@ -100,11 +109,6 @@ def restride(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], offse
     """Change a hollow tensor's metadata."""
     with no_dispatch_modes():
         tensor.as_strided_(shape, strides, offset)
-
-
-def revoke(tensor: Tensor, message: str) -> None:
-    """Make every direct read of a tensor's memory raise."""
-    torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)
 
 
 class Vmap:

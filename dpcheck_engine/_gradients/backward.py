@@ -39,21 +39,21 @@ def gradients(
 ) -> dict[str, Tensor]:
     """Pull each output's seed back to the parameters. Those that no gradient reaches are left out."""
     seeded = [(output, seed) for output, seed in seeded if output.requires_grad]
-    if not seeded:
+    names = [name for name, parameter in parameters.items() if parameter.requires_grad]
+    if not seeded or not names:
         return {}
     outputs, seeds = zip(*seeded, strict=True)
-    names = [name for name, parameter in parameters.items() if parameter.requires_grad]
     inputs = [parameters[name] for name in names]
     reentrant, leaves = _survey(outputs)
-    with _torch.no_autocast():
-        if reentrant or not inputs:
-            # A reentrant checkpoint hides its parameters from the graph, and delivers only to `.grad`.
-            with grads_set_aside([*inputs, *leaves]):
-                _torch.run_backward(outputs, seeds, (), keep_graph=keep_graph)
-                found = [tensor.grad for tensor in inputs]
-        else:
-            found = _torch.run_backward(outputs, seeds, inputs, keep_graph=keep_graph)
-    return {name: grad for name, grad in zip(names, found, strict=True) if grad is not None}
+    # A reentrant checkpoint hides its parameters from the graph and delivers only to `.grad`, as does
+    # any Function that calls `backward` itself.
+    with _torch.no_autocast(), grads_set_aside([*inputs, *(leaves if reentrant else ())]):
+        returned = _torch.run_backward(outputs, seeds, () if reentrant else inputs, keep_graph=keep_graph)
+        found = {name: p.grad for name, p in zip(names, inputs, strict=True) if p.grad is not None}
+    for name, grad in zip(names, returned or (), strict=False):
+        if grad is not None:
+            found[name] = found[name] + grad if name in found else grad
+    return found
 
 
 def _survey(outputs: Sequence[Tensor]) -> tuple[bool, list[Tensor]]:

@@ -82,11 +82,17 @@ class Batching(_torch.DispatchMode):
             self.state.protect(tensor)
             return
         storage = _storage(tensor)
-        if storage not in self._made_here or storage is _NO_STORAGE:
+        if storage not in self._made_here or storage is _NO_STORAGE or not storage.resizable():
             group.stop(f"{op} writes per-sample values into a tensor that outlives the pass")
         whole = tensor.detach().as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0)
         self._promoted[storage] = whole.repeat(group.size)
-        _torch.revoke(tensor, "this tensor holds a value for each sample, which cannot be read directly")
+        storage.resize_(0)  # A direct read must fail, and not return the values from before the write.
+
+    def close(self) -> None:
+        """Give promoted tensors memory again, full of NaN, in case the loss has kept one."""
+        for storage, memory in self._promoted.items():
+            storage.resize_(memory.nbytes // self.group.size)
+            storage.fill_(0xFF)
 
 
 def _storage(tensor: Tensor) -> Any:

@@ -10,17 +10,17 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dpcheck_engine import _torch
+from dpcheck_engine._gradients import eager
 from dpcheck_engine._gradients.batching import Batching
 from dpcheck_engine._gradients.nested import tensors_in
 from dpcheck_engine._gradients.per_sample import PerSample
-from dpcheck_engine._gradients.ranges import check_one_hot
 from dpcheck_engine._gradients.rules.embedding_bag import embedding_bag
 from dpcheck_engine._gradients.rules.reads import to_list
 
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 _RAW_MEMORY = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.untyped_storage}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_SPECIAL = {*_RECURRENT, *_RAW_MEMORY, _SET_DATA, Tensor.tolist, F.embedding, F.embedding_bag, F.one_hot}
+_SPECIAL = {*_RECURRENT, *_RAW_MEMORY, _SET_DATA, Tensor.tolist, F.embedding, F.embedding_bag}
 
 
 class Functions(TorchFunctionMode):
@@ -31,10 +31,7 @@ class Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func not in _SPECIAL:
-            return func(*args, **kwargs)
-        if func is F.one_hot:
-            check_one_hot(*args, **kwargs)
-            return func(*args, **kwargs)
+            return eager.call(func, args, kwargs)
         if func in _RECURRENT:
             return _torch.without_fused_rnn(lambda: func(*args, **kwargs))
         if func in (F.embedding, F.embedding_bag):

@@ -29,7 +29,9 @@ def full_precision(backend: Any, kind: str) -> bool:
 def working_dtype(like: Tensor) -> torch.dtype:
     """Return a dtype in which matrix products on this device keep float32's precision or more."""
     backend = torch.backends.cuda if like.is_cuda else torch.backends.mkldnn
-    return torch.promote_types(like.dtype, torch.float32 if full_precision(backend, "matmul") else torch.float64)
+    return torch.promote_types(
+        like.dtype, torch.float32 if full_precision(backend, "matmul") else torch.float64
+    )
 
 
 def squared_norms(parts: list[Part], dtype: torch.dtype) -> tuple[Tensor, Tensor]:

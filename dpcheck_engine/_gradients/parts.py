@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ class Part(ABC):
         """Return what is kept, with samples first and the gradient's dtype in the first tensor."""
 
     @abstractmethod
-    def select(self, samples: Any) -> Part:
+    def select(self, samples: Any) -> Self:
         """Return the part for some of its samples."""
 
     @abstractmethod
@@ -94,10 +95,13 @@ class Product(Part):
         return chunks(len(first), positions * (height + width), first.device)
 
     def dense(self) -> Tensor:
+        return self.multiplied_out(type(self).factors)
+
+    def multiplied_out(self, factors: Callable[[Self], tuple[Tensor, Tensor]]) -> Tensor:
         first = self.tensors()[0]
         found = first.new_empty(len(first), *self.sizes[1:])
         for piece in self.pieces():
-            left, right = self.select(piece).factors()
+            left, right = factors(self.select(piece))
             torch.bmm(left.mT, right, out=found[piece])
         return found
 

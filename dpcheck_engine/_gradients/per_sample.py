@@ -37,13 +37,15 @@ class PerSample(Tensor):
     __torch_function__ = _torch.no_function_override
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(
             "this tensor was kept from inside loss_fn, where it stood for several samples at once. "
             "Keep `.item()` or `.tolist()` of it instead, or read `.losses` of the result."
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        if self.group.running:
+            self.group.stop("a tensor that depends on the sample is printed")
         return f"PerSample(shape={tuple(self.shape)}, dtype={self.dtype}, samples={self.group.size})"
 
 
@@ -69,6 +71,7 @@ class Group:
 
     Attributes:
         stopped: The first `Stop`, in case the loss or TorchScript catches it on its way out.
+        running: Whether the pass is still under way.
         in_backward: Whether the engine's own backward pass has begun.
         borrowed: Memory that a deferred gradient still reads, which nothing may overwrite.
     """
@@ -76,6 +79,7 @@ class Group:
     def __init__(self, size: int) -> None:
         self.size = size
         self.stopped: Stop | None = None
+        self.running = True
         self.in_backward = False
         self.borrowed: weakref.WeakSet[Any] = weakref.WeakSet()
 

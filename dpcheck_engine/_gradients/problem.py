@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from dpcheck_engine import _torch
 from dpcheck_engine._bounds import trainable
 from dpcheck_engine._gradients.backward import checked_loss, grads_set_aside
 from dpcheck_engine._gradients.state import State
@@ -24,15 +26,13 @@ class Problem:
             raise RuntimeError("gradients cannot be computed under torch.inference_mode()")
         self.model, self.loss_fn = model, loss_fn
         self.parameters = trainable(model)
-        self.state = State(model)
+        self.state = State(model, loss_fn)
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
         """Run a pass that leaves no trace on the model, however it ends."""
         try:
-            # TorchScript's optimiser would fuse ops into kernels that no mode sees.
-            unoptimised = torch.jit.optimized_execution(False)
-            with torch.enable_grad(), unoptimised, grads_set_aside(self.parameters.values()):
+            with torch.enable_grad(), _op_by_op(), grads_set_aside(self.parameters.values()):
                 yield
         finally:
             self.state.restore()
@@ -40,3 +40,13 @@ class Problem:
 
     def loss(self, batch: Any) -> Tensor:
         return checked_loss(self.loss_fn(self.model, batch))
+
+
+@contextlib.contextmanager
+def _op_by_op() -> Iterator[None]:
+    """Switch off the compilers, which would fuse ops into kernels that no mode sees."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.jit.optimized_execution(False))
+        if _torch.DYNAMO in sys.modules:  # Otherwise nothing is compiled, and importing it takes seconds.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield

@@ -40,12 +40,6 @@ def check_ranges(kind: Any, args: Any) -> None:
             dim += index.ndim if is_mask else 1
 
 
-def check_one_hot(input: Tensor, num_classes: int = -1) -> None:
-    """Under a dispatch mode torch skips this check, for real samples too, and returns a row of zeros."""
-    if (input < 0).any() or (num_classes >= 0 and (input >= num_classes).any()):
-        raise RuntimeError(f"Class values for one_hot must be non-negative and below {num_classes=}")
-
-
 def _require(kind: Any, values: Tensor, low: int, high: int) -> None:
     if not ((values >= low) & (values <= high)).all():
         raise IndexError(f"{kind} takes values from {low} to {high}")

@@ -7,7 +7,6 @@ passes, with other values, sizes and seeds, weed out what only looks data-free.
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -108,7 +107,9 @@ def rehearse(problem: Problem, template: Template) -> Rehearsal:
         again = runner.gradient(_in_both(probe.terms, terms))
         if again.keys() != penalty.keys() or not all(_close(again[n], penalty[n]) for n in penalty):
             terms, penalty = [], {}
-    if len(terms) == len(first.terms) and dropped == first.with_data and not unsteady:
+    # A term that is zero now, as in a warm-up, has not shown what scales it.
+    proven = len(terms) == len(first.terms) and all(term.contribution() != 0 for term in terms)
+    if proven and dropped == first.with_data and not unsteady:
         template.steady = outline
     writes = {name: write for name, write in first.writes.items() if name not in dropped}
     return Rehearsal(penalty, writes, unsteady, known=True)
@@ -134,8 +135,7 @@ class _Runner:
     def run(self, *recipes: Recipe) -> _Pass | None:
         """Run each recipe from the state that the one before left, and describe the last."""
         state = self.problem.state
-        with self.problem.isolated(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They would be about values that the user never gave.
+        with self.problem.isolated():
             for recipe in recipes:
                 fields = self.template.fill(recipe)
                 taint = Taint(state, fields, synthetic=True)

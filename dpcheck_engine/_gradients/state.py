@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from dpcheck_engine import _torch
+from dpcheck_engine._gradients.batch import is_array
 
 # How far to follow containers and helper objects from a module, which may point at a whole program.
 _DEPTH = 4
@@ -45,7 +46,7 @@ class _Memory:
             return False
         if _torch.memory_of(now) != _torch.memory_of(then) or now.shape != then.shape:
             return True
-        return now.stride() != then.stride() or now.storage_offset() != then.storage_offset()
+        return now.stride() != then.stride() or bool(now.storage_offset() != then.storage_offset())
 
     def change(self) -> Write | None:
         if not self.moved() and (self.backup is None or same(self.alias, self.backup, exactly=True)):
@@ -94,7 +95,7 @@ class State:
         unsaved: The names of the buffers that the state dict leaves out.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, loss_fn: object) -> None:
         self.registered: set[str] = set()
         self.unsaved: set[str] = set()
         self._tensors: list[_Memory] = []
@@ -102,9 +103,15 @@ class State:
         self._mappings: list[tuple[str, Any, dict[Any, Any]]] = []
         self._registries: set[int] = set()
         self._collections: list[tuple[str, Any, list[Any]]] = []
+        self._arrays: list[tuple[str, Any, Any]] = []
         self._seen: set[int] = set()
         modules = [(f"{name}." if name else "", module) for name, module in model.named_modules()]
         self._seen.update(id(module) for _, module in modules)
+        # A criterion that is a module can carry one sample to the next just as the model can.
+        if isinstance(criterion := getattr(loss_fn, "__self__", loss_fn), nn.Module):
+            own = criterion.named_modules(prefix="loss_fn")
+            modules += [(f"{name}.", module) for name, module in own if id(module) not in self._seen]
+            self._seen.update(id(module) for _, module in modules)
         # Parameters and buffers come first, so that they are known by their own names.
         for prefix, module in modules:
             self._add_registries(prefix, module)
@@ -126,9 +133,12 @@ class State:
     def changes(self) -> dict[str, Write]:
         """Return what differs from the snapshot, by name."""
         found = {memory.name: write for memory in self._tensors if (write := memory.change())}
-        for name, live, saved in self._collections:
-            if not _identical(live, saved):
+        for name, live, items in self._collections:
+            if not _identical(live, items):
                 found[name] = Write(list(live), functools.partial(_refill, live, list(live)))
+        for name, live, copy in self._arrays:
+            if not same(live, copy):
+                found[name] = Write(live.copy(), functools.partial(live.__setitem__, ..., live.copy()))
         for prefix, live, saved in self._mappings:
             for key in _changed_keys(live, saved):
                 name, value = f"{prefix}{key}", live.get(key, _ABSENT)
@@ -148,6 +158,8 @@ class State:
         for _, live, items in self._collections:
             if not _identical(live, items):
                 _refill(live, items)
+        for _, live, copy in self._arrays:
+            live[...] = copy
         for memory in self._tensors:
             memory.restore()
 
@@ -176,6 +188,10 @@ class State:
             if not nn.parameter.is_lazy(value):
                 self._tensors.append(_Memory(name, value))
                 self._by_memory.setdefault(_torch.memory_of(value), []).append(self._tensors[-1])
+        elif is_array(value):
+            # No mode sees a write to an array, so it is copied now. One that maps a file is left alone.
+            if value.flags.writeable and not hasattr(value, "filename"):
+                self._arrays.append((name, value, value.copy()))
         elif depth <= 0:
             return
         elif isinstance(value, dict):

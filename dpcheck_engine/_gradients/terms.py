@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from dpcheck_engine._gradients import eager
 from dpcheck_engine._gradients.nested import map_tensors, tensors_in
-from dpcheck_engine._gradients.ranges import check_one_hot
 from dpcheck_engine._gradients.taint import DATA, Taint
 
 _SUMS = {"add", "radd", "iadd", "sub", "rsub", "isub", "subtract", "setitem"}
@@ -56,12 +56,10 @@ class Terms(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         self._guard_state(func, name, args, kwargs)
-        if func is F.one_hot:
-            check_one_hot(*args, **kwargs)
         if not self._taint.following:
-            return func(*args, **kwargs)
+            return eager.call(func, args, kwargs)
         shadow = self._shadow(func, name.strip("_"), args, kwargs) if torch.is_grad_enabled() else None
-        result = func(*args, **kwargs)
+        result = eager.call(func, args, kwargs)
         target = args[0] if name == "__setitem__" else result
         if shadow is not None and shadow.requires_grad:
             self._shadows[id(target)] = (target, shadow)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, NoReturn
 
 import torch
@@ -45,23 +46,24 @@ def run_together(
     """Return the samples' losses, on the host, and their gradients less the penalty."""
     group = Group(len(samples))
     try:
-        with problem.isolated():
-            return _run(problem, rehearsal, batch, samples, group)
+        with problem.isolated(), contextlib.closing(Batching(group, problem.state)) as batching:
+            return _run(problem, rehearsal, batch, samples, batching)
     except (Exception, Stop) as error:
         # The loop decides whether this is the user's error, and raises it there if so.
         stop = group.stopped or Stop(summary(error))
         source = source_of([stop, error], problem.loss_fn)
         # Their frames would keep the pass's activations alive while the next one runs.
         stop.__traceback__ = stop.__context__ = error.__traceback__ = None
+    finally:
+        group.running = False
     raise Abandoned(str(stop), stop.groups, source)
 
 
 def _run(
-    problem: Problem, rehearsal: Rehearsal, batch: Batch, samples: list[int], group: Group
+    problem: Problem, rehearsal: Rehearsal, batch: Batch, samples: list[int], batching: Batching
 ) -> tuple[Tensor, Gradients]:
-    state = problem.state
+    state, group = problem.state, batching.group
     inputs = batch.build([_as_one_sample(field, samples, group) for field in batch.fields])
-    batching = Batching(group, state)
     with batching, Functions(batching):
         loss = problem.loss(inputs)
     if group.stopped:

@@ -171,6 +171,17 @@ def test_tensor_kept_from_the_loss_explains_itself():
         kept[-1].sum()
 
 
+def test_tensor_filled_in_the_loss_and_kept_holds_no_stale_values():
+    kept = []
+
+    def loss_fn(model, batch):
+        kept.append(torch.zeros(4).add_(batch[0][0]))
+        return squash(model(kept[-1]))
+
+    assert quietly(make_model(), make_batch(), loss_fn, 1.0).path == "vectorised"
+    assert kept[-1].isnan().all()
+
+
 def counted():
     model = Net(lambda m, x: m.layer(x * m.calls.add_(1)), layer=nn.Linear(4, 3))
     model.register_buffer("calls", torch.zeros(()))
@@ -224,15 +235,31 @@ def test_stale_bounds_are_an_error():
         accumulate(model, [], generic_loss, bounds=bounds, template=None)
 
 
-def test_imports_only_torch_and_the_standard_library():
+def packages_imported(pattern):
     imported = set()
-    for file in Path(dpcheck_engine.__file__).parent.rglob("*.py"):
+    for file in Path(dpcheck_engine.__file__).parent.glob(pattern):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
-    assert imported - sys.stdlib_module_names == {"torch", "dpcheck_engine"}
+    return imported - sys.stdlib_module_names
+
+
+def test_the_engine_imports_nothing_from_the_checker():
+    assert {"torch", "dpcheck"} & packages_imported("**/*.py") == {"torch"}
+
+
+def test_gradients_depend_on_torch_alone():
+    assert packages_imported("*.py") | packages_imported("_gradients/**/*.py") == {"torch", "dpcheck_engine"}
+
+
+def test_repeated_calls_show_the_warning_once():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for _ in range(3):
+            clipped_gradients(make_model(), make_batch(), looped, max_grad_norm=1.0)
+    assert len(caught) == 1
 
 
 def test_a_call_loads_neither_the_checker_nor_dynamo():

@@ -50,6 +50,20 @@ class Overwrites(OwnLinear):
         return (grad.mul_(2) @ weight).view_as(x), of_weight
 
 
+class Recomputes(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, layer, x):
+        ctx.layer, ctx.x = layer, x
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.x.detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.layer(x).backward(grad)
+        return None, x.grad
+
+
 def filled_step_by_step(m, x):
     out = torch.zeros(len(x), 3, WIDTH)
     early_view = out[:, 1]
@@ -117,6 +131,11 @@ VECTORISED = {
     "solve": lambda m, x: torch.linalg.solve(m.w + x.mT @ x, m.v),
     "distribution": lambda m, x: torch.distributions.Normal(m.a(x), m.v.exp()).log_prob(x),
     "as strided": lambda m, x: m.a(x).as_strided((4, 3), (2, 5), 1),
+    "as strided copy": lambda m, x: torch.as_strided_copy(m.a(x), (4, 3), (2, 5), 1),
+    "filled with a sample's value": lambda m, x: m.w.index_fill(0, torch.tensor([1]), m.a(x).sum()),
+    "trace": lambda m, x: m.a(x)[0].trace(),
+    "equality": lambda m, x: m.a(x) if torch.equal(x[0, 0, :1].sign(), torch.ones(1)) else m.b(x),
+    "one hot": lambda m, x: m.a(F.one_hot(x.argmax(2), WIDTH).to(x)),
     "in place on a view": lambda m, x: m.b(m.a(x)[:, 1:].relu_()),
     "filled step by step": filled_step_by_step,
     "accumulated in place": accumulated_in_place,
@@ -124,12 +143,16 @@ VECTORISED = {
     "masked assignment": masked_assignment,
     "custom function": lambda m, x: m.b(Reverse.apply(m.a(x))),
     "custom function on a weight": lambda m, x: OwnLinear.apply(m.a(x), m.w),
+    "function that calls backward": lambda m, x: Recomputes.apply(m.b, m.b(m.a(x))),
     "double backward": gradient_penalty,
     "tensor hook": hooked,
     "checkpoint": lambda m, x: checkpoint(lambda h: m.b(h.tanh() + m.v).sin(), m.a(x), use_reentrant=False),
     "reentrant checkpoint": lambda m, x: checkpoint(lambda h: m.b(h.tanh()), m.a(x), use_reentrant=True),
     "learned attention bias": attention_with_learned_bias,
     "branch on data": lambda m, x: m.a(x) if x.sum() > 0 else m.b(x),
+    "torch.cond": lambda m, x: torch.cond(x.sum() > 0, lambda h: h.sin(), lambda h: h.cos(), (m.a(x),)),
+    "constant sparse matrix": lambda m, x: torch.sparse.mm(torch.eye(3).to_sparse(), m.a(x)[0]),
+    "torch.func": lambda m, x: torch.func.jacrev(lambda row: m.a(row).sin())(x[0, 0]),
     "branch with no gradient": lambda m, x: m.a(x) if x.sum() > 0 else x,
     "length from data": lambda m, x: m.a(x[:, : int(x[0, :, 0].argmax()) + 1]),
     "rows routed by data": routed,
@@ -152,6 +175,7 @@ def list_of_a_filled_tensor(m, x):
 LOOP = {
     "item": lambda m, x: m.a(x) * x.mean().item(),
     "numpy": lambda m, x: m.a(torch.from_numpy(x.numpy() ** 2)),
+    "printed": lambda m, x: m.a(x) * len(str(x.sum())),
     "assigned data": assigns_data,
     "tensor from tensors": lambda m, x: m.a(x) * torch.tensor([x.sum()]),
     "tensor from a filled tensor": list_of_a_filled_tensor,
@@ -207,7 +231,7 @@ def test_convolution_tied_to_its_transpose(side, chunk, monkeypatch):
         return m.other(F.conv_transpose2d(m.conv(x).tanh(), m.conv.weight, padding=1))
 
     monkeypatch.setattr(parts, "CHUNK", chunk)
-    model = Net(run, conv=nn.Conv2d(6, 16, 3, padding=1), other=nn.Conv2d(6, 16, 2))
+    model = Net(run, conv=nn.Conv2d(6, 32, 3, padding=1), other=nn.Conv2d(6, 16, 2))
     assert_matches_loop(model, (torch.randn(N, 6, side, side),))
 
 
@@ -223,10 +247,33 @@ def test_cross_entropy(reduction, options):
     assert_matches_loop(nn.Linear(WIDTH, WIDTH), (torch.randn(N, 3, WIDTH), labels), loss_fn)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize(
+    "criterion",
+    [
+        F.mse_loss,
+        F.smooth_l1_loss,
+        F.huber_loss,
+        lambda a, b, **how: F.binary_cross_entropy_with_logits(a, b, b, pos_weight=torch.ones(4) * 2, **how),
+        lambda a, b, **how: F.cross_entropy(a, b.argmax(1), ignore_index=0, **how),
+    ],
+)
+def test_other_losses(criterion, reduction):
+    def loss_fn(model, batch):
+        return squash(criterion(model(batch[0]), batch[1], reduction=reduction))
+
+    assert_matches_loop(nn.Linear(WIDTH, 4), (torch.randn(N, 3, WIDTH), torch.rand(N, 3, 4)), loss_fn)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("compile_it", [torch.jit.script, lambda m: torch.jit.trace(m, torch.ones(1, WIDTH))])
 def test_torchscript(compile_it):
     model = compile_it(nn.Sequential(nn.Linear(WIDTH, 6), nn.Tanh(), nn.Linear(6, 2)))
+    assert_matches_loop(model, (torch.randn(N, WIDTH),))
+
+
+def test_compiled_model():
+    model = torch.compile(net(lambda m, x: m.b(m.a(x).sin())), backend="aot_eager", fullgraph=True)
     assert_matches_loop(model, (torch.randn(N, WIDTH),))
 
 

@@ -121,6 +121,24 @@ def test_quantisation_is_refused_only_while_it_observes(kind):
     assert quietly(model, (x,), generic_loss, 1.0).norms.all()
 
 
+def test_data_in_an_array_is_refused_and_undone():
+    def write(m, x):
+        m.counts += x.numpy()[0]
+
+    model = net(write)
+    model.counts = torch.zeros(4).numpy()
+    with pytest.raises(StateLeakError, match="`counts`"):
+        quietly(model, batch(), generic_loss, 1.0)
+    assert not model.counts.any()
+
+
+def test_data_in_a_criterion_is_refused_and_undone():
+    criterion = Net(lambda m, model, batch: squash(m.norm(model(*batch).T[None])), norm=nn.BatchNorm1d(3))
+    with pytest.raises(StateLeakError, match=r"`loss_fn\.norm\.running_mean`"):
+        quietly(nn.Linear(4, 3), batch(), criterion, 1.0)
+    assert criterion.norm.num_batches_tracked == 0
+
+
 def test_error_survives_pickling():
     error = pickle.loads(pickle.dumps(StateLeakError(["b", "a"])))
     assert error.names == ("a", "b")

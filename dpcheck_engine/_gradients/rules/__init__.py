@@ -10,6 +10,7 @@ from dpcheck_engine._gradients.rules import (  # noqa: F401
     attention,
     convolution,
     deferred,
+    elementwise_loss,
     embedding,
     group_norm,
     indexing,
@@ -17,10 +18,12 @@ from dpcheck_engine._gradients.rules import (  # noqa: F401
     linear,
     nll_loss,
     reads,
+    sparse,
 )
 from dpcheck_engine._gradients.rules.generic import by_torch_rule, one_by_one
 from dpcheck_engine._gradients.rules.pointwise import ALSO_POINTWISE, pointwise
 from dpcheck_engine._gradients.rules.registry import RULES
+from dpcheck_engine._gradients.rules.trusted import TRUSTED
 from dpcheck_engine._gradients.rules.views import reshape_in_place, view
 
 
@@ -38,6 +41,7 @@ def run_op(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result := pointwise(group, op, args, kwargs)
     ) is not NotImplemented:
         return result
-    if facts.batchable and (result := by_torch_rule(group, op, args, kwargs)) is not NotImplemented:
+    trusted = facts.batchable and facts.name in TRUSTED
+    if trusted and (result := by_torch_rule(group, op, args, kwargs)) is not NotImplemented:
         return result
     return one_by_one(group, op, args, kwargs)

@@ -16,6 +16,9 @@ from dpcheck_engine._gradients.per_sample import Group, PerSample
 from dpcheck_engine._gradients.rules.registry import rule
 from dpcheck_engine._torch import aten
 
+# Below this, a grouped convolution's cost for each group outweighs that of unfolding.
+_FEW_POSITIONS = 64
+
 
 @dataclass(frozen=True)
 class Patches(Product):
@@ -51,6 +54,10 @@ class Patches(Product):
         padded = F.pad(self.input.movedim(2, -1), [0, 0, *self._margins()]).contiguous()
         windows = self._windows(padded.movedim(-1, 2)).movedim(-1 - len(self.kernel), -1)
         return self._left(), windows.reshape(len(windows), *self.sizes[::2])
+
+    def dense(self) -> Tensor:
+        found = self.multiplied_out(Patches.gram_factors)
+        return found.unflatten(2, (*self.kernel, -1)).movedim(-1, 2)
 
     def add_weighted(self, weights: Tensor, total: Tensor, *, overwrite: bool) -> None:
         # An accelerator's convolutions round to TF32 by default, which could pass the bound.
@@ -119,9 +126,13 @@ def _weight_gradient(group: Group, grad: Tensor, input: Tensor, weight: Tensor, 
         # A transposed convolution's weight gradient is a plain one's, with the two sides exchanged.
         sides = (input, grad) if transposed else (grad, input)
         part = Patches(sides[0], sides[1], tuple(weight.shape[2:]), *steps)
-        if group.defers and worth_deferring(*part.sizes) and weight.is_floating_point():
+        positions, height, width = part.sizes
+        # Positions count twice, since Gram matrices need the input unfolded as well.
+        if group.defers and weight.is_floating_point() and worth_deferring(2 * positions, height, width):
             group.borrow(grad, input)
             return group.defer([part], weight.shape, weight)
+        if positions < _FEW_POSITIONS:
+            return group.fresh(part.dense())
     return group.fresh(_as_groups(grad, input, weight, geometry))
 
 

@@ -34,12 +34,29 @@ def by_torch_rule(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> A
 
 
 def one_by_one(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    written = [t for t in tensors_in(_torch.written_by(op, args, kwargs)) if isinstance(t, PerSample)]
+
     def call(index: int) -> Any:
-        own = map_tensors(lambda t: t.rows[index] if isinstance(t, PerSample) else t, (args, kwargs))
-        return op(*own[0], **own[1])
+        own = {id(t): _alone(t, index) for t in tensors_in(args, kwargs) if isinstance(t, PerSample)}
+        own_args, own_kwargs = map_tensors(lambda t: own.get(id(t), t), (args, kwargs))
+        result = op(*own_args, **own_kwargs)
+        if any(own[id(tensor)].shape != tensor.shape for tensor in written):
+            group.stop(f"{op} resizes a tensor that depends on the sample")
+        return result
 
     results = [call(index) for index in range(group.size)]
     outlines = [repr(map_tensors(lambda t: t.shape, result)) for result in results]
     group.agree(outlines, f"the result of {op} has a shape or a value that differs between samples")
+    if written and isinstance(results[0], Tensor) and written[0] is args[0]:
+        return args[0]
     columns = zip(*map(tensors_in, results), strict=True)
     return map_tensors(lambda _: group.fresh(torch.stack(next(columns))), results[0])
+
+
+def _alone(tensor: PerSample, index: int) -> Tensor:
+    """Return one sample's values on its own block of memory, beyond which no kernel can reach."""
+    rows = tensor.rows
+    memory = rows.untyped_storage()
+    block = memory.nbytes() // len(rows)
+    own = memory[index * block : (index + 1) * block]
+    return rows.new_empty(0).set_(own, rows.storage_offset(), rows.shape[1:], rows.stride()[1:])

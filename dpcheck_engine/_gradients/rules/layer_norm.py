@@ -25,7 +25,7 @@ def layer_norm_backward(group: Group, op: Any, grad: Tensor, input: Tensor, shap
         return NotImplemented
     grad, input, mean, rstd = (group.rows(tensor).contiguous() for tensor in (grad, input, mean, rstd))
     by_position = (group.size, -1, *shape)
-    found = [None, None, None]
+    found: list[Any] = [None, None, None]
     if wanted[0]:
         found[0] = op(grad, input, shape, mean, rstd, weight, bias, [True, False, False])[0]
     if wanted[1]:

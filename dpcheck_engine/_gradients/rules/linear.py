@@ -15,6 +15,8 @@ from dpcheck_engine._torch import aten
 
 @rule(aten.mm.default)
 def mm(group: Group, op: Any, a: Tensor, b: Tensor) -> Any:
+    if a.layout != torch.strided:
+        return NotImplemented
     height, width = a.shape[0], b.shape[1]
     if not isinstance(b, PerSample):
         return group.unfolded(group.folded(a) @ b)

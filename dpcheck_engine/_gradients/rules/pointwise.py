@@ -17,7 +17,11 @@ ALSO_POINTWISE = {
     *(aten._to_copy.default, aten.copy_.default, aten.fill_.Scalar, aten.zero_.default),
     *(aten.empty_like.default, aten.zeros_like.default, aten.ones_like.default, aten.full_like.default),
     *(aten.bernoulli_.float, aten.uniform_.default, aten.normal_.default, aten.native_dropout.default),
-    *(aten.gelu.default, aten.gelu_backward.default, aten.threshold_backward.default),
+    *(aten.gelu.default, aten.gelu_backward.default, aten.threshold_backward.default, aten.hardswish.default),
+    *(aten.elu_backward.default, aten.leaky_relu_backward.default, aten.softplus_backward.default),
+    *(aten.hardsigmoid_backward.default, aten.hardswish_backward.default, aten.hardtanh_backward.default),
+    *(aten.mish_backward.default, aten.hardswish_.default, aten.hardsigmoid_.default, aten.hardtanh_.default),
+    *(aten.leaky_relu_.default, aten.elu_.default, aten.silu_.default),
 }
 _ANY_RANK = (None, torch.preserve_format, torch.contiguous_format)
 

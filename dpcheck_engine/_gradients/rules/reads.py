@@ -23,7 +23,6 @@ def item(group: Group, op: Any, tensor: PerSample) -> Any:
 
 @rule(aten._is_all_true.default, aten._is_any_true.default)
 def validity(group: Group, op: Any, tensor: PerSample) -> PerSample:
-    """Torch's own batching rule answers for all samples at once."""
     rows = tensor.rows.reshape(group.size, tensor.numel())
     return group.fresh(rows.all(1) if op is aten._is_all_true.default else rows.any(1))
 

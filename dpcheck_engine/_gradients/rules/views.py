@@ -20,7 +20,7 @@ def view(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if op in (aten.detach.default, aten.alias.default):
         return group.wrap(args[0].rows)
     return map_tensors(
-        lambda first: group.wrap(_of_all(group, op, first)), _of_first(group, op, args, kwargs)
+        lambda first: group.wrap(_of_all(group, op, first, args[0])), _of_first(group, op, args, kwargs)
     )
 
 
@@ -28,7 +28,7 @@ def reshape_in_place(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -
     if op.overloadpacket not in _IN_PLACE:
         group.stop(f"{op} replaces the memory of a tensor that depends on the sample")
     tensor, first = args[0], _of_first(group, op, args, kwargs)
-    tensor.rows = _of_all(group, op, first)
+    tensor.rows = _of_all(group, op, first, args[0])
     _torch.restride(tensor, first.shape, first.stride(), first.storage_offset())
     return tensor
 
@@ -47,8 +47,9 @@ def _of_first(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return op(args[0].rows[0], *args[1:], **kwargs)
 
 
-def _of_all(group: Group, op: Any, first: Tensor) -> Tensor:
-    # A view that reached past the first block would reach past the end of the last, and torch refuses that.
-    if first.untyped_storage().nbytes() % (first.itemsize * group.size):
-        group.stop(f"{op} does not divide the samples' memory evenly")
+def _of_all(group: Group, op: Any, first: Tensor, base: PerSample) -> Tensor:
+    uneven = first.untyped_storage().nbytes() % (first.itemsize * group.size)
+    if uneven or _torch.memory_of(first) != _torch.memory_of(base.rows):
+        group.stop(f"{op} does not give the same view of every sample")
+    # A view that left the first block would reach past the end of the last, and torch refuses that.
     return group.spread(first)
