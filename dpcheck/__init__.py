@@ -3,6 +3,7 @@
 from dpcheck.api import assert_ok, check
 from dpcheck.errors import CannotCheckError, CheckError
 from dpcheck.fixing import fix
+from dpcheck.private import make_federated, make_private
 from dpcheck.reporting.findings import Finding, Place, Report
 from dpcheck.rewrites.results import CannotFixError, FixResult, Rewrite
 
@@ -18,4 +19,6 @@ __all__ = [
     "assert_ok",
     "check",
     "fix",
+    "make_federated",
+    "make_private",
 ]

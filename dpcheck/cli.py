@@ -9,7 +9,9 @@ from typing import Any
 import click
 
 from dpcheck.commands.check import check
+from dpcheck.commands.epsilon import epsilon
 from dpcheck.commands.fix import fix
+from dpcheck.commands.noise import noise
 from dpcheck.commands.rule import rule
 
 _HELP_OPTIONS = ["-h", "--help"]
@@ -48,7 +50,7 @@ class _DefaultGroup(click.Group):
 @click.group(
     "dpcheck",
     cls=_DefaultGroup,
-    commands=[check, fix, rule],
+    commands=[check, epsilon, fix, noise, rule],
     help=check.help,
     context_settings={"help_option_names": _HELP_OPTIONS, "max_content_width": 100},
 )

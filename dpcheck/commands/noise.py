@@ -1,0 +1,22 @@
+"""`dpcheck noise`"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from dpcheck.commands.epsilon import rate_and_steps, run_options, usage_errors
+
+
+@click.command(short_help="Find the noise multiplier for a target epsilon.")
+@click.option("--epsilon", "--target-epsilon", type=float, required=True, help="The most that may be spent.")
+@run_options
+def noise(epsilon: float, delta: float, **run: Any) -> None:
+    """Print the noise multiplier that `make_private` chooses for this target."""
+    from dpcheck_engine.training.accounting import noise_for
+    from dpcheck_engine.training.settings import positive, probability
+
+    with usage_errors():
+        rate, steps = rate_and_steps(**run)
+        click.echo(noise_for(rate, steps, positive("--epsilon", epsilon), probability("--delta", delta)))

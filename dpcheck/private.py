@@ -1,0 +1,181 @@
+"""Private training, after a check. torch is imported at the first call."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from dpcheck.api import check
+from dpcheck.errors import CannotCheckError, CheckError
+from dpcheck.reporting.findings import Report
+from dpcheck.subject import LossFunction
+
+if TYPE_CHECKING:
+    import torch
+
+    from dpcheck_engine import Federation, PrivateTraining
+    from dpcheck_engine._gradients.batch import Batch
+    from dpcheck_engine.training.records import Records
+
+_RECORDS_READ, _RECORDS_CHECKED, _SHAPES_TRIED = 32, 5, 3
+_FIX = (
+    "make_private never changes the model. Where a layer is the cause, as BatchNorm is, "
+    "`dpcheck.fix(model, batch, loss_fn, optimizer=optimizer)` rewrites it."
+)
+
+
+def make_private(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    dataset: Any,
+    loss_fn: LossFunction,
+    *,
+    batch_size: int,
+    max_grad_norm: float | Mapping[str, float],
+    **options: Any,
+) -> PrivateTraining:
+    """Check the model for the bundled engine, and return the object that trains it with DP-SGD.
+
+    The model and the optimizer are used as they are. Under `torchrun`, every rank makes the same call,
+    and gets rank 0's weights.
+
+    Args:
+        model: Any module, not wrapped for Opacus or for distributed training.
+        optimizer: Holds every trainable parameter, and may hold frozen ones.
+        dataset: Anything with `len` and indexing. One record is the unit of privacy.
+        loss_fn: Returns one number for `(model, batch)`.
+        batch_size: The expected size of each Poisson sample, over all ranks.
+        max_grad_norm: One bound on a sample's gradient, or bounds by parameter or module name.
+
+    Keyword Args:
+        noise_multiplier: The noise's standard deviation, in bounds.
+        target_epsilon: Instead of that: the noise is chosen to spend this, and no step may pass it.
+        target_delta: The delta of the target, of the progress bar and of a bare `epsilon()`.
+        epochs, steps: The length of the run, which a target needs and a bare `fit()` follows.
+        collate_fn: Makes a batch from a list of records. It is called with one record at a time.
+        collate_is_per_sample: Your promise that each record's row, in shape and in value, is the same
+            whatever other records `collate_fn` is given. It is then called on whole batches.
+        max_physical_batch_size: The most records that run at once.
+        num_workers: How many processes read and collate records.
+        public_record: A public or made-up record. Its shapes, and not the first record's, are then those
+            of the synthetic batch on which the penalty is computed.
+        host_noise: Draw a GPU's noise from the secure stream too, and not from the device's generator.
+        seed: For tests. It makes noise and batches repeatable, so the run is not private.
+
+    Raises:
+        CheckError: The checker found an error.
+        CannotCheckError: The loss cannot be run on the dataset's records.
+    """
+    __tracebackhide__ = True
+    from dpcheck_engine import PrivateTraining
+    from dpcheck_engine.training.distribution import Ranks
+    from dpcheck_engine.training.private_training import check_arguments
+
+    options |= {"batch_size": batch_size, "max_grad_norm": max_grad_norm}
+    with Ranks(model).together("checking the model"):
+        settings, records = check_arguments(model, dataset, loss_fn, options)
+        size = max(2, min(_RECORDS_CHECKED, settings.max_physical_batch_size or _RECORDS_CHECKED))
+        report = _first_verdict(model, optimizer, loss_fn, _batches_to_check(records, size))
+        if not report.ok:
+            error = CheckError(report)
+            error.args = (f"{report}\n\n{_FIX}",)
+            raise error
+        for finding in report.findings:
+            if finding.severity == "warning":
+                place = f" at {finding.file}:{finding.line}" if finding.place else ""
+                warnings.warn(f"{finding.code}{place}: {finding.message}; {finding.effect}", stacklevel=2)
+    return PrivateTraining(model, optimizer, dataset, loss_fn, **options)
+
+
+def make_federated(
+    model: torch.nn.Module,
+    make_optimizer: Callable[[torch.nn.Module], torch.optim.Optimizer],
+    datasets: Mapping[str, Any],
+    loss_fn: LossFunction,
+    **options: Any,
+) -> Federation:
+    """Call `make_private` for each owner, with an optimizer of its own, and return them as a federation.
+
+    For owners whose options differ, call `make_private` yourself, and pass the results by name to
+    `dpcheck_engine.Federation`.
+
+    Args:
+        model: The shared model.
+        make_optimizer: Builds a new optimizer from the model.
+        datasets: Each owner's dataset, by name. No record may be in two.
+        loss_fn: Returns one number for `(model, batch)`.
+        options: Those of `make_private`. A target holds for each owner.
+    """
+    __tracebackhide__ = True
+    from dpcheck_engine import Federation
+    from dpcheck_engine.training.federation import naming
+    from dpcheck_engine.training.settings import whole
+
+    if not callable(make_optimizer):
+        raise TypeError(
+            "make_optimizer must be a function that builds an optimizer from the model, since each owner "
+            f"needs its own, not {type(make_optimizer).__name__}"
+        )
+    if not isinstance(datasets, Mapping):
+        raise TypeError(
+            f"datasets must map each owner's name to its dataset, not be a {type(datasets).__name__}"
+        )
+    seed, trainings = options.pop("seed", None), {}
+    for index, (name, dataset) in enumerate(datasets.items()):
+        own_seed = None if seed is None else whole("seed", seed, least=0) * len(datasets) + index
+        with naming(name):
+            trainings[name] = make_private(
+                model, make_optimizer(model), dataset, loss_fn, seed=own_seed, **options
+            )
+    return Federation(trainings)
+
+
+def _first_verdict(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, loss_fn: LossFunction, batches: Iterator[Batch]
+) -> Report:
+    """Check on one batch after another, since a record that makes the loss NaN does not bar training."""
+    from dpcheck_engine.training.collation import on_device
+
+    device, failures = next(model.parameters()).device, []
+    for batch in batches:
+        try:
+            return check(model, on_device(batch, device), loss_fn, optimizer=optimizer, engine="dpcheck")
+        except CannotCheckError as failure:
+            failures.append(failure)
+    raise failures[0]
+
+
+def _batches_to_check(records: Records, size: int) -> Iterator[Batch]:
+    """Yield batches of real records that have one shape, and then batches made from a single record."""
+    from dpcheck_engine.training.collation import join, row_layout
+
+    singles = [records.read([index])[0] for index in records.spread(_RECORDS_READ)]
+    singles = [single for single in singles if _is_finite(single)] or singles
+    groups: dict[object, list[Batch]] = {}
+    for single in singles:
+        groups.setdefault(row_layout(single), []).append(single)
+    largest = sorted(groups.values(), key=len, reverse=True)
+    parts = [group[start : start + size] for group in largest for start in range(0, len(group), size)]
+    yield from [join(part) for part in parts if len(part) > 1][:_SHAPES_TRIED]
+    for single in singles[:_SHAPES_TRIED]:
+        # Between equal samples, mixing would not show in the numbers.
+        yield join([single, _varied(single, 1), _varied(single, 2)])
+        yield join([single, single])
+
+
+def _is_finite(batch: Batch) -> bool:
+    from dpcheck.batches import tensors_in
+
+    return all(tensor.isfinite().all() for tensor in tensors_in([value for _, value in batch.fields]))
+
+
+def _varied(single: Batch, amount: int) -> Batch:
+    """Return a record of the same shapes, with other values that stay within the usual ranges."""
+    from dpcheck.batches import map_tensors
+    from dpcheck_engine._gradients.batch import Batch
+
+    def vary(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.roll(amount) / (1 + amount) if tensor.is_floating_point() else tensor.roll(amount)
+
+    return Batch(single.build(map_tensors(vary, value) for _, value in single.fields))

@@ -1,0 +1,1 @@
+"""Sampling, noise and accounting around the clipped sums. `dpcheck_engine` exports what is public."""

@@ -1,0 +1,190 @@
+"""One file for a model, and for each of its owners an optimizer and a privacy history."""
+
+from __future__ import annotations
+
+import copy
+import io
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dpcheck_engine.training.distribution import Ranks
+from dpcheck_engine.training.errors import CheckpointError
+from dpcheck_engine.training.history import History, Run
+
+FORMAT, VERSION = "dpcheck", 1
+# The name under which a run with no owners keeps its one optimizer and history.
+SOLE_OWNER = ""
+
+File = str | os.PathLike[str]
+
+
+class Owner(NamedTuple):
+    optimizer: torch.optim.Optimizer
+    history: History
+
+
+def save(path: File, model: nn.Module, owners: Mapping[str, Owner], extra: Any) -> None:
+    """Write beside `path`, and take its place only when the whole file is on disk and can be loaded."""
+    content = {
+        "format": FORMAT,
+        "version": VERSION,
+        "model": model.state_dict(),
+        "owners": {
+            name: {
+                "optimizer": without_numpy(optimizer.state_dict()),
+                "optimizer_type": type(optimizer).__name__,
+                "parameter_groups": parameter_groups(model, optimizer),
+                "history": history.state(),
+            }
+            for name, (optimizer, history) in owners.items()
+        },
+        "extra": without_numpy(extra),
+    }
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save {path}: the folder {target.parent} does not exist")
+    partial = target.with_name(f".{target.name}.{os.urandom(6).hex()}.partial")
+    try:
+        with partial.open("xb") as file:
+            _write(content, file)
+            file.flush()
+            os.fsync(file.fileno())
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
+            raise CheckpointError(f"cannot save {path}: weights_only=True would refuse {', '.join(unsafe)}")
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+    if os.name == "posix":
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def load(path: File, model: nn.Module, owners: Mapping[str, Owner], ranks: Ranks) -> Any:
+    """Restore the model and the optimizers, and merge the histories: all of it, or nothing."""
+    with ranks.together("reading a checkpoint"):
+        data = Path(path).read_bytes() if ranks.rank == 0 else b""
+    data = ranks.bytes_of(0, data)
+    with ranks.together("checking a checkpoint"):
+        content = _parse(path, data)
+        del data
+        try:
+            runs = _fit(content, model, owners)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            cause = f"it has no entry {error}" if isinstance(error, KeyError) else error
+            raise CheckpointError(f"{path} does not fit this run: {cause}") from error
+
+    weights = {
+        k: v.to("cpu", copy=True) if isinstance(v, Tensor) else copy.deepcopy(v)
+        for k, v in model.state_dict().items()
+    }
+    # Loading gives an optimizer new containers, and leaves the old ones as they were.
+    before = [(optimizer, optimizer.state, optimizer.param_groups) for optimizer, _ in owners.values()]
+    try:
+        with ranks.together("loading a checkpoint"):
+            try:
+                for name, (optimizer, _) in owners.items():
+                    optimizer.load_state_dict(content["owners"][name]["optimizer"])
+                model.load_state_dict(content["model"])
+            except Exception as error:
+                raise CheckpointError(f"{path} does not fit this run: {error}") from error
+    except BaseException:
+        for optimizer, state, groups in before:
+            optimizer.state, optimizer.param_groups = state, groups
+        model.load_state_dict(weights)
+        raise
+    for name, (_, history) in owners.items():
+        history.merge(runs[name])
+    return content.get("extra")
+
+
+def parameter_groups(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:
+    """Name the optimizer's parameters, whose state torch matches by position alone."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    return [
+        [names.get(id(parameter), "") for parameter in group["params"]] for group in optimizer.param_groups
+    ]
+
+
+def without_numpy(value: Any) -> Any:
+    """Turn NumPy's numbers, which schedules often leave as learning rates, into ones that load safely."""
+    if type(value) is dict:
+        return {key: without_numpy(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(without_numpy, value))
+    return value.item() if type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0 else value
+
+
+def _write(content: Any, file: Any) -> None:
+    checksums = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        torch.save(content, file)
+    finally:
+        torch.serialization.set_crc32_options(checksums)
+
+
+def _parse(path: File, data: bytes) -> dict[str, Any]:
+    try:
+        # torch writes checksums and never reads them.
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if damaged := archive.testzip():
+                raise ValueError(f"the checksum of {damaged} is wrong")
+        content = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).partition(os.linesep)[0][:120]}"
+        raise CheckpointError(f"{path} is truncated, damaged or no checkpoint ({cause})") from error
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise CheckpointError(f"{path} is no dpcheck checkpoint: it has no privacy history")
+    if content.get("version") != VERSION:
+        raise CheckpointError(
+            f"{path} has format version {content.get('version')!r}, and this dpcheck reads version {VERSION}"
+        )
+    return content
+
+
+def _fit(content: dict[str, Any], model: nn.Module, owners: Mapping[str, Owner]) -> dict[str, dict[str, Run]]:
+    """Raise unless the content suits the model and the optimizers. Return each owner's runs."""
+    if content["owners"].keys() != owners.keys():
+        raise ValueError(f"it is for {_whose(content['owners'])}, and this run for {_whose(owners)}")
+    saved, live = content["model"], model.state_dict()
+    for name in {**live, **saved}:
+        if _described(saved, name) != _described(live, name):
+            raise ValueError(
+                f"`{name}` is {_described(saved, name)} there, and {_described(live, name)} here"
+            )
+    for name, (optimizer, _) in owners.items():
+        entry, kind = content["owners"][name], type(optimizer).__name__
+        if entry["optimizer_type"] != kind:
+            raise ValueError(f"the optimizer is {entry['optimizer_type']} there, and {kind} here")
+        there, here = entry["parameter_groups"], parameter_groups(model, optimizer)
+        if len(there) != len(here):
+            raise ValueError(
+                f"the optimizer has {len(there)} parameter groups there, and {len(here)} here. "
+                "Add the same groups before loading"
+            )
+        for index, (one, other) in enumerate(zip(there, here, strict=True)):
+            if one != other:
+                odd = ", ".join(f"`{each}`" for each in sorted({*one} ^ {*other})[:5]) or "its order"
+                raise ValueError(f"the optimizer's parameter group {index} differs in {odd}")
+    return {name: history.parse(content["owners"][name]["history"]) for name, (_, history) in owners.items()}
+
+
+def _whose(owners: Mapping[str, Any]) -> str:
+    return "one dataset" if list(owners) == [SOLE_OWNER] else f"the owners {sorted(owners)}"
+
+
+def _described(state: Mapping[str, Any], name: str) -> str:
+    if isinstance(value := state.get(name), Tensor):
+        return f"{value.dtype} of shape {list(value.shape)}"
+    return "present" if name in state else "absent"

@@ -1,0 +1,147 @@
+"""One model for several owners, each with a dataset, an optimizer and an accountant of its own."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpcheck_engine.training import checkpoints
+from dpcheck_engine.training.private_training import PrivateTraining
+
+
+class Federation(Mapping[str, PrivateTraining]):
+    """Each owner's `PrivateTraining`, by name, and the rounds that combine them.
+
+    Between rounds the model holds the shared weights. Within a round, nothing passes from one owner to
+    another. Each update is private for its owner's records on its own, so the averaging need not be trusted.
+    """
+
+    def __init__(self, trainings: Mapping[str, PrivateTraining]) -> None:
+        if not isinstance(trainings, Mapping) or not trainings:
+            raise ValueError("a federation needs a mapping with at least one owner, by name")
+        self._trainings = dict(trainings)
+        first = next(iter(self.values()))
+        states: dict[int, str] = {}
+        for name, training in self.items():
+            if not isinstance(name, str) or not name:
+                raise TypeError(f"an owner's name must be a string that is not empty, not {name!r}")
+            if not isinstance(training, PrivateTraining):
+                raise TypeError(f"owner {name!r} needs a PrivateTraining, not {type(training).__name__}")
+            if training.model is not first.model:
+                raise ValueError(f"owner {name!r} trains another model than the first owner does")
+            if (other := states.setdefault(id(training.optimizer.state), name)) != name:
+                raise ValueError(
+                    f"owners {other!r} and {name!r} share an optimizer, so one's moments would shape the "
+                    "other's update. Build one for each."
+                )
+        self._model, self._ranks = first.model, first._ranks
+
+    def __getitem__(self, owner: str) -> PrivateTraining:
+        if owner not in self._trainings:
+            raise KeyError(f"there is no owner {owner!r}: the owners are {list(self)}")
+        return self._trainings[owner]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._trainings)
+
+    def __len__(self) -> int:
+        return len(self._trainings)
+
+    def local_update(
+        self, owner: str, *, epochs: float | None = None, steps: int | None = None
+    ) -> dict[str, Tensor]:
+        """Train one owner from the shared weights, put those back, and return how far they had moved.
+
+        The result has every trainable parameter, and each buffer that changed, by name. The owner's
+        optimizer and accountant keep the steps.
+        """
+        training = self[owner]
+        (count,) = self._afford([owner], epochs, steps).values()
+        start = {name: tensor.detach().clone() for name, tensor in self._movable().items()}
+        try:
+            with naming(owner):
+                training.fit(steps=count, progress=False)
+            return {
+                name: _widened(tensor) - _widened(start[name])
+                for name, tensor in self._movable().items()
+                if name in start and tensor.shape == start[name].shape
+                if tensor.requires_grad or not torch.equal(tensor, start[name])
+            }
+        finally:
+            for name, tensor in self._movable().items():
+                tensor.grad = None
+                if name in start and tensor.shape == start[name].shape:
+                    tensor.detach().copy_(start[name])
+
+    def round(
+        self, *, epochs: float | None = None, steps: int | None = None, owners: Iterable[str] | None = None
+    ) -> None:
+        """Move the shared weights by the mean of the owners' updates, weighted by dataset size (FedAvg).
+
+        Args:
+            epochs: How long each owner trains, in epochs of its own dataset.
+            steps: Or in steps.
+            owners: Who takes part. By default, all.
+
+        Raises:
+            BudgetExceededError: An owner cannot afford the round. No owner has taken a step.
+        """
+        names = list(self if owners is None else owners)
+        if isinstance(owners, str) or not names or len(set(names)) < len(names):
+            raise ValueError(f"owners must be a list of distinct names, not {owners!r}")
+        counts = self._afford(names, epochs, steps)
+        records = sum(self[name]._size for name in names)
+        mean: dict[str, Tensor] = {}
+        for owner, count in counts.items():
+            share = self[owner]._size / records
+            for name, moved in self.local_update(owner, steps=count).items():
+                mean[name] = mean[name].add_(moved, alpha=share) if name in mean else moved.mul_(share)
+        for name, tensor in self._movable().items():
+            if name in mean:
+                value = _widened(tensor) + mean[name]
+                exact = tensor.is_floating_point() or tensor.is_complex()
+                tensor.detach().copy_(value if exact else value.round())
+
+    def save(self, path: checkpoints.File, *, extra: Any = None) -> None:
+        """Write the shared weights and each owner's optimizer and history, as `PrivateTraining.save` does."""
+        checkpoints.save(path, self._model, self._owners(), extra)
+
+    def load(self, path: checkpoints.File) -> Any:
+        """Restore a file with the same owners, as `PrivateTraining.load` does."""
+        extra = checkpoints.load(path, self._model, self._owners(), self._ranks)
+        for training in self.values():
+            training._resume()
+        return extra
+
+    def _afford(self, owners: list[str], epochs: float | None, steps: int | None) -> dict[str, int]:
+        with self._ranks.together("preparing a round", lambda: {"the owners": owners}):
+            counts = {name: self[name]._count_steps(epochs, steps) for name in owners}
+            for name, count in counts.items():
+                with naming(name):
+                    self[name]._require(count)
+        return counts
+
+    def _movable(self) -> dict[str, Tensor]:
+        parameters = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
+        return parameters | dict(self._model.named_buffers())
+
+    def _owners(self) -> dict[str, checkpoints.Owner]:
+        return {name: training._owner() for name, training in self.items()}
+
+
+@contextlib.contextmanager
+def naming(owner: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"Raised for the owner {owner!r}.")
+        raise
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    exact = tensor.is_floating_point() or tensor.is_complex()
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32 if exact else torch.float64))

@@ -1,0 +1,96 @@
+"""Gaussian noise from the secret stream, made in cache-sized chunks and added in place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from dpcheck_engine.training.randomness import Stream
+
+# torch gives a thread no fewer elements than this, and their buffers fit in one core's cache.
+_PAIRS_PER_THREAD = 1 << 15
+# Noise has the precision of the sum. Coarser noise would leave the sum's low bits showing.
+_INTEGERS = {torch.float32: torch.int32, torch.float64: torch.int64}
+_TAIL = 2.0**-20
+_TAIL_BITS = 96
+
+
+def scale_and_add_noise(
+    sums: Iterable[Tensor], scale: float, deviation: float, stream: Stream, *, on_host: bool
+) -> None:
+    """Replace each contiguous sum by `scale * (sum + noise)`, with noise of this standard deviation."""
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for total in sums:
+        flat = (torch.view_as_real(total) if total.is_complex() else total).view(-1)
+        groups.setdefault((flat.device, flat.dtype), []).append(flat)
+    for (device, _), flats in groups.items():
+        if not deviation:
+            for flat in flats:
+                flat.mul_(scale)
+        elif device.type == "cpu" or on_host:
+            _add_from_stream(flats, scale, scale * deviation, stream)
+        else:
+            add_from_generator(flats, scale, scale * deviation, stream.generator(device))
+
+
+def add_from_generator(
+    flats: Sequence[Tensor], scale: float, deviation: float, generator: torch.Generator
+) -> None:
+    for flat in flats:
+        # In pieces, so that a large embedding needs no second copy of itself.
+        for piece in flat.split(1 << 24):
+            noise = torch.empty_like(piece).normal_(0, deviation, generator=generator)
+            torch.add(noise, piece, alpha=scale, out=piece)
+
+
+def _add_from_stream(flats: Sequence[Tensor], scale: float, deviation: float, stream: Stream) -> None:
+    """Small tensors share a chunk, so each costs one op."""
+    pairs = min((sum(map(len, flats)) + 1) // 2, _PAIRS_PER_THREAD * torch.get_num_threads())
+    normals = Normals(stream, pairs, flats[0].dtype)
+    noise, used = flats[0][:0], 0
+    for flat in flats:
+        done, size = 0, flat.numel()
+        while done < size:
+            if used == noise.numel():
+                noise, used = normals.draw(deviation).to(flat.device), 0
+            count = min(size - done, noise.numel() - used)
+            piece = flat[done : done + count]
+            torch.add(noise[used : used + count], piece, alpha=scale, out=piece)
+            done, used = done + count, used + count
+
+
+class Normals:
+    """The Box-Muller transform, in buffers that every draw reuses. torch spreads each op over its threads."""
+
+    def __init__(self, stream: Stream, pairs: int, dtype: torch.dtype) -> None:
+        self._stream, self._pairs, self._integers = stream, pairs, _INTEGERS[dtype]
+        self._unit = 2.0 ** (1 - 8 * dtype.itemsize)
+        memory = torch.empty(3, pairs, dtype=dtype, device="cpu")
+        self._cosine, self._angle, self._radius = memory
+        self._result = memory[:2].view(-1)
+
+    def draw(self, deviation: float) -> Tensor:
+        """Return two independent normals for each pair, in memory that the next draw overwrites."""
+        first, second = self._stream.integers(2 * self._pairs, self._integers).view(2, -1)
+        uniform = self._radius.copy_(first).abs_().mul_(self._unit)
+        if uniform.amin().item() < _TAIL:
+            self._refine(uniform)
+        radius = uniform.log_().mul_(-2).sqrt_().mul_(deviation)
+        angle = self._angle.copy_(second).mul_(math.pi * self._unit)
+        torch.cos(angle, out=self._cosine).mul_(radius)
+        angle.sin_().mul_(radius)
+        return self._result
+
+    def _refine(self, uniform: Tensor) -> None:
+        """Draw the smallest uniforms again, with more bits.
+
+        With 31 bits the noise would end at 6.6 deviations, and an output just beyond the end would prove
+        that a record was present. This moves the end to 12.7.
+        """
+        # The integers are a uniform number rounded to the nearest unit, so that is where the tail ends.
+        width = _TAIL - self._unit / 2
+        for index in (uniform < _TAIL).nonzero().flatten().tolist():
+            uniform[index] = width * (self._stream.integer(_TAIL_BITS) + 0.5) / 2**_TAIL_BITS

@@ -1,0 +1,50 @@
+"""A progress bar that shows steps and epsilon. It shows no times, since those follow the batch sizes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+
+from dpcheck_engine.training.accounting import INSTALL, shown
+
+_WIDTH = 20
+# Epsilon takes longer to compute than a small model takes to step.
+_REFRESHES = 10
+
+
+class ProgressBar:
+    """Redraws one line on a terminal. Elsewhere it prints a line each time that epsilon is computed."""
+
+    def __init__(self, total: int, epsilon: Callable[[float], float], delta: float) -> None:
+        self._total, self._epsilon, self._delta = total, epsilon, delta
+        self._done = self._computed_at = 0
+        self._privacy = self._line = ""
+        self._live = sys.stderr.isatty()
+
+    def advance(self) -> None:
+        self._done += 1
+        if self._done % -(-self._total // _REFRESHES) == 0 or self._done == self._total:
+            self._refresh()
+        elif self._live:
+            self._draw()
+
+    def close(self) -> None:
+        if self._computed_at != self._done:
+            self._refresh()
+        if self._live and self._done:
+            print(file=sys.stderr)
+
+    def _refresh(self) -> None:
+        try:
+            self._privacy = f"epsilon {shown(self._epsilon(self._delta))} at delta {self._delta:g}"
+        except ImportError:
+            self._privacy = f"epsilon needs {INSTALL}"
+        self._computed_at = self._done
+        self._draw()
+
+    def _draw(self) -> None:
+        bar = "#" * (_WIDTH * self._done // self._total)
+        age = f" (step {self._computed_at})" if 0 < self._computed_at < self._done else ""
+        line = f"[{bar:.<{_WIDTH}}] {self._done}/{self._total}  {self._privacy}{age}"
+        self._line = line.ljust(len(self._line)) if self._live else line
+        print("\r" * self._live + self._line, end="" if self._live else "\n", file=sys.stderr, flush=True)
