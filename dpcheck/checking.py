@@ -12,15 +12,16 @@ from torch import nn
 
 from dpcheck.analysis.facts import Facts
 from dpcheck.analysis.optimizers import read_optimizer
+from dpcheck.analysis.paths import other_paths
 from dpcheck.analysis.places import Places
-from dpcheck.analysis.runs import record_runs
+from dpcheck.analysis.runs import is_small, record_runs
 from dpcheck.analysis.weightless import WeightlessFacts
-from dpcheck.batches import read_batch
+from dpcheck.batches import Batch, read_batch
 from dpcheck.engines import ENGINES
 from dpcheck.engines.opacus_plan import plan_hooks
 from dpcheck.engines.opacus_wrapping import Wrapping, unwrapped, wrapping_of
 from dpcheck.errors import CannotCheckError
-from dpcheck.judging import findings_by_engine, report_for
+from dpcheck.judging import findings_by_engine, report_for, with_later_pass
 from dpcheck.reporting.findings import Finding, Report
 from dpcheck.subject import Options, Subject
 from dpcheck.torch_internals import is_lazy
@@ -59,15 +60,16 @@ def check_subject(
         model = _materialised(subject, batch_first) if is_lazy(root) else subject.model
         bench = Bench(model, unwrapped(model), subject.loss_fn)
     was_training = root.training
-    with bench.borrowed():
+    replays_all = wrapping is not None and wrapping.force_functorch
+
+    def gather(bench: Bench, only: Batch | None = None) -> Facts:
         bench.reset()
-        replays_all = wrapping is not None and wrapping.force_functorch
         plan = plan_hooks(bench.root, batch_first=batch_first, force_functorch=replays_all)
         progress("tracing")
         runs, failed_sizes = record_runs(
-            bench, subject, plan, batch_first=batch_first, max_ops=options.max_ops
+            bench, subject, plan, batch_first=batch_first, max_ops=options.max_ops, only=only
         )
-        facts = (WeightlessFacts if bench.weightless else Facts)(
+        return (WeightlessFacts if bench.weightless else Facts)(
             subject=subject,
             bench=bench,
             plan=plan,
@@ -81,7 +83,15 @@ def check_subject(
             loss_reduction=loss_reduction,
             progress=progress,
         )
+
+    with bench.borrowed():
+        facts = gather(bench)
         by_engine = findings_by_engine(facts, ENGINES[engine], options.ignored)
+        first = facts.runs[0]
+        for number, later in other_paths(bench, first, small=is_small(bench, first.batch)):
+            found = findings_by_engine(gather(later, first.batch), ENGINES[engine], options.ignored)
+            by_engine = with_later_pass(by_engine, found, number)
+        bench.reset()
         report = report_for(facts, ENGINES[engine], by_engine)
         if inspect is not None:
             inspect(facts, by_engine)

@@ -17,6 +17,24 @@ def findings_by_engine(facts: Facts, chosen: Engine, ignored: frozenset[str]) ->
     return {name: _findings(facts, engine, chosen, ignored) for name, engine in ENGINES.items()}
 
 
+def with_later_pass(
+    known: dict[str, list[Finding]], later: dict[str, list[Finding]], number: int
+) -> dict[str, list[Finding]]:
+    """Add the errors that a pass on another path has, in place of any notes about the same causes."""
+    merged = {}
+    for name, findings in known.items():
+        errors = {finding.code for finding in findings if finding.severity == "error"}
+        new = [
+            dataclasses.replace(f, message=f"{f.message} (on a path that pass {number} takes)")
+            for f in later[name]
+            if f.severity == "error"
+            and f.code not in errors
+            and not (errors and catalogue()[f.code].last_resort)
+        ]
+        merged[name] = [f for f in findings if f.code not in {other.code for other in new}] + new
+    return merged
+
+
 def report_for(facts: Facts, chosen: Engine, by_engine: dict[str, list[Finding]]) -> Report:
     findings, bundled = by_engine[chosen.name], by_engine["dpcheck"]
     if chosen.uses_hooks:

@@ -100,6 +100,10 @@ def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_hooks.values())
 
 
+def gradient_hooks_of(parameter: Tensor) -> list[Callable[..., Any]]:
+    return list((parameter._backward_hooks or {}).values())
+
+
 def has_legacy_backward_hook(module: nn.Module) -> bool:
     return module._is_full_backward_hook is False
 

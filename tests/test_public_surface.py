@@ -21,7 +21,7 @@ RULES = {
     "normaliser": "DP203",
     "reduction": "DP204",
     "state-leak": "DP301 DP302 DP303",
-    "unsupported": "DP401 DP402 DP403 DP404 DP405 DP406 DP407 DP408 DP409 DP410 DP602",
+    "unsupported": "DP401 DP402 DP403 DP404 DP405 DP406 DP407 DP408 DP409 DP410 DP411 DP602",
     "optimizer": "DP501 DP502 DP503",
     "fallback": "DP601",
 }

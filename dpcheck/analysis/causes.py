@@ -68,6 +68,7 @@ def find_causes(bench: Bench, runs: list[Run], *, mean: bool) -> Causes:
             causes.normalisers[op] = op
     if not causes.mixers and not causes.normalisers:
         uneven = [op for op in measured.run.coupling.sums if sums_a_selection(op)]
+        uneven = uneven or [op for op in measured.run.coupling.divisions if _follows_the_data(op, runs)]
         if uneven:
             causes.normalisers = {op: op for op in uneven}
         else:
@@ -83,6 +84,17 @@ def agree_on_averages(runs: list[Run]) -> None:
     }
     for run in runs:
         run.coupling.sums = {op: (op.stack, op.name) not in plain for op in run.coupling.sums}
+
+
+def _follows_the_data(division: Op, runs: list[Run]) -> bool:
+    """Tell whether a divisor is neither a constant nor a multiple of the batch's size."""
+    seen = [
+        (op.settings["other"], run.batch.size)
+        for run in runs
+        for op in run.coupling.divisions
+        if op.stack == division.stack
+    ]
+    return len({value for value, _ in seen}) > 1 and len({round(value / size, 9) for value, size in seen}) > 1
 
 
 def _count_suspects(coupling: Coupling) -> int:

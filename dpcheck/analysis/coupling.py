@@ -54,6 +54,8 @@ class Coupling:
     sums: dict[Op, bool] = field(default_factory=dict)
     # Means over the batch that are then divided by its size once more.
     averaged_twice: list[Op] = field(default_factory=list)
+    # Divisions of the loss's terms by a Python number.
+    divisions: list[Op] = field(default_factory=list)
     routers: list[Op] = field(default_factory=list)
 
 
@@ -88,13 +90,19 @@ def _classify(found: Coupling, op: Op, role: Role, carried: bool, divided_at: Op
     effect = op.effect
     if effect.routes and not effect.merges:
         found.routers.append(op)
+    if role == "term" and op.name == "div" and isinstance(op.settings.get("other"), int | float):
+        found.divisions.append(op)
     if role == "term" and effect.divides_by:
         found.normalisers[op] = op
     if not effect.merges or not (carried or effect.absorbs):
         return
     if role == "divisor":
         found.normalisers[op] = divided_at or op
-    elif role == "term" and (op.name in _SUMS or op.settings.get("reduction") in (_MEAN, _SUM)):
+    elif (
+        role == "term"
+        and not effect.crosses
+        and (op.name in _SUMS or op.settings.get("reduction") in (_MEAN, _SUM))
+    ):
         is_mean = op.name == "mean" or op.settings.get("reduction") == _MEAN
         found.sums[op] = divided_at is not None or is_mean
         if is_mean and divided_at is not None:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+
 from dpcheck.analysis.causes import Causes, find_causes
 from dpcheck.analysis.hooked_calls import HookedCall, hooked_calls
 from dpcheck.analysis.optimizers import OptimizerFacts
@@ -16,12 +18,14 @@ from dpcheck.engines import Engine
 from dpcheck.engines.opacus_plan import Hooked
 from dpcheck.engines.opacus_wrapping import Wrapping
 from dpcheck.subject import Subject
+from dpcheck.torch_internals import gradient_hooks_of
 from dpcheck.witness.bench import Bench
 from dpcheck.witness.bundled_engine import EngineRun, run_bundled_engine
 from dpcheck.witness.failures import Failure
 from dpcheck.witness.gradients import Gradients, gap_between
 from dpcheck.witness.layers import CallProbe, Measured
 from dpcheck.witness.real_opacus import Disagreement, OpacusStep
+from dpcheck.witness.snapshot import same_value
 from dpcheck.witness.state import Leaks, find_leaks
 
 # A recurrent cell's later calls show nothing that its first ones do not.
@@ -121,6 +125,25 @@ class Facts:
             gap = gap_between(Gradients(loop.weighted.by_name | got), loop.weighted)
             if gap.worst > 3 * self.bench.rounding:
                 found.append((doubtful, gap.worst))
+        return found
+
+    @cached_property
+    def gradient_edits(self) -> dict[str, Callable[..., object]]:
+        """By parameter, a hook that returns another gradient than it is given."""
+        found = {}
+        for name, parameter in self.bench.parameters.items():
+            for hook in gradient_hooks_of(parameter):
+                # Large values, so that a hook that only clips shows too.
+                given = 1e3 * torch.randn_like(parameter)
+                changed = given.clone()
+                with self.bench.pinned(self.runs[0].batch, [0]):
+                    result = hook(changed)
+                if (
+                    (result is not None)
+                    if given.is_meta
+                    else not same_value(changed if result is None else result, given)
+                ):
+                    found[name] = hook
         return found
 
     @cached_property

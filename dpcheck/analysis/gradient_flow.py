@@ -97,7 +97,10 @@ def follow_gradients(loss: Tensor, trace: Trace, plan: list[Hooked]) -> Gradient
             flow.loss_calls.update(call for call in entered if _spans_batch(call))
         if inside := inside + entered:
             role, added_at = "other", None
-        if _kind(node) in _HAS_ZERO_DERIVATIVE:
+        switched_off = (
+            role == "penalty" and _kind(node) == "Mul" and trace.op_behind(node).settings.get("other") == 0
+        )
+        if switched_off or _kind(node) in _HAS_ZERO_DERIVATIVE:
             blocked_at = blocked_at or trace.op_behind(node)
 
         for slot, (child, _) in enumerate(node.next_functions):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
+import textwrap
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -41,7 +43,6 @@ def read_optimizer(optimizer: Any, root: nn.Module) -> OptimizerFacts:
         for key, value in optimizer.state.get(parameter, {}).items():
             if misfit := _misfit(optimizer, parameter, value):
                 misfits.setdefault(misfit, []).append(f"{names.get(id(parameter), '?')}: {key}")
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
     return OptimizerFacts(
         type_name=type(optimizer).__name__,
         held=frozenset(counts),
@@ -51,9 +52,34 @@ def read_optimizer(optimizer: Any, root: nn.Module) -> OptimizerFacts:
         repeated=[names[key] for key, count in counts.items() if count > 1 and key in names],
         misfits=misfits,
         has_state=any(_has_stepped(state) for state in optimizer.state.values()),
-        needs_closure=closure is not None and closure.default is inspect.Parameter.empty,
+        needs_closure=_needs_closure(type(optimizer).step),
         needs_sparse_gradients=isinstance(optimizer, torch.optim.SparseAdam),
     )
+
+
+def _needs_closure(step: Any) -> bool:
+    """Read the method's source, since a trial step would change the user's optimizer."""
+    closure = inspect.signature(step).parameters.get("closure")
+    if closure is None or closure.default is inspect.Parameter.empty:
+        return closure is not None
+    try:
+        (function,) = ast.parse(textwrap.dedent(inspect.getsource(step))).body
+    except (OSError, SyntaxError, TypeError):
+        return False
+    # Only statements at the top level count: the rest are under some condition.
+    for statement in getattr(function, "body", ()):
+        text = ast.unparse(statement)
+        if isinstance(statement, ast.If) and "closure" in ast.unparse(statement.test):
+            return ast.unparse(statement.test) in ("closure is None", "not closure") and any(
+                isinstance(inner, ast.Raise) for inner in statement.body
+            )
+        if isinstance(statement, ast.Assert) and text.startswith(
+            ("assert closure is not None", "assert callable(closure")
+        ):
+            return True
+        if "closure()" in text and "if closure" not in text and not isinstance(statement, ast.Expr | ast.If):
+            return True
+    return False
 
 
 def _shape(parameter: Tensor) -> tuple[int, ...]:

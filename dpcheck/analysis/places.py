@@ -78,7 +78,8 @@ class Places:
             s.innermost("user") for s in (stack, call.stack, call.parent.stack if call.parent else stack)
         }
         built = self.built(call.path)
-        if len(frames) == 1 and built and call.parent:
+        by_container = call.stack.innermost("user", "library") in frames
+        if len(frames) == 1 and by_container and built and call.parent:
             return Location(built).also(*here.related).also(here.place, label="called from here")
         return here
 

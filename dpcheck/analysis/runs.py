@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from dpcheck import torch_internals
 from dpcheck.analysis.coupling import Coupling, find_coupling
 from dpcheck.analysis.gradient_flow import GradientFlow, UnhookedUse, follow_gradients
-from dpcheck.batches import Batch, axes_by_comparison, read_batch
+from dpcheck.batches import Batch, axes_by_comparison, read_batch, tensors_in
 from dpcheck.engines.opacus_plan import Hooked
 from dpcheck.errors import CannotCheckError
 from dpcheck.subject import Subject
@@ -25,9 +26,10 @@ from dpcheck.witness.gradients import Gradients
 from dpcheck.witness.state import Write, writes_of_pass
 
 # Two sizes, so that an axis that happens to be as long as one batch is not taken for the samples.
-# A small model gets more batches, for faults that only some data shows.
-_SIZES, _MORE_SIZES = (5, 3), (7, 4, 6)
-_SMALL_MODEL = 200_000
+# A small model gets more batches, for faults that only some data shows, and a large batch, for those
+# that begin at some size (the worst tenth of the losses, chunks of 32).
+_SIZES, _MORE_SIZES, _LARGE_BATCH = (5, 3), (7, 4), 67
+_SMALL_MODEL, _SMALL_SAMPLE = 2_000_000, 5_000
 
 
 @dataclass(eq=False)
@@ -119,18 +121,31 @@ def record_run(bench: Bench, batch: Batch, plan: list[Hooked], max_ops: int) -> 
     return Run(batch, trace, flow, find_coupling(trace), gradient, penalty, unhooked, writes)
 
 
-def _made_batches(make_batch: Callable[[int], Any], sizes: tuple[int, ...]) -> Iterator[Batch]:
-    made = []
-    for seed, size in enumerate(sizes, 1):
-        randomness.seed_everything(seed)
+def is_small(bench: Bench, batch: Batch) -> bool:
+    sample = sum(tensor.numel() for tensor in tensors_in(batch.data)) / batch.size
+    return sample < _SMALL_SAMPLE and sum(p.numel() for p in bench.root.parameters()) < _SMALL_MODEL
+
+
+def _made_batches(bench: Bench, make_batch: Callable[[int], Any]) -> list[Batch]:
+    def make(size: int) -> Any:
+        randomness.seed_everything(size)
         try:
-            made.append(make_batch(size))
+            return make_batch(size)
         except (Exception, SystemExit) as error:
             raise Failure.of(error).cannot_check(f"make_batch({size}) failed") from error
-    axes = axes_by_comparison(made[0], sizes[0], made[1], sizes[1])
+
+    first, second = map(make, _SIZES)
+    axes = axes_by_comparison(first, _SIZES[0], second, _SIZES[1])
     if not axes:
         raise CannotCheckError("make_batch(n) must return n samples, but no field of it follows n")
-    return (Batch(data, size, axes) for data, size in zip(made, sizes, strict=True))
+    batches = [Batch(first, _SIZES[0], axes), Batch(second, _SIZES[1], axes)]
+    for size in (*_MORE_SIZES, _LARGE_BATCH) if is_small(bench, batches[0]) else ():
+        # These are extras, and `make_batch` may draw on a handful of records.
+        with contextlib.suppress(CannotCheckError):
+            data = make(size)
+            if axes_by_comparison(first, _SIZES[0], data, size) == axes:
+                batches.append(Batch(data, size, axes))
+    return batches
 
 
 def _parts_of(whole: Batch) -> list[Batch]:
@@ -140,14 +155,21 @@ def _parts_of(whole: Batch) -> list[Batch]:
 
 
 def record_runs(
-    bench: Bench, subject: Subject, plan: list[Hooked], *, batch_first: bool, max_ops: int
+    bench: Bench,
+    subject: Subject,
+    plan: list[Hooked],
+    *,
+    batch_first: bool,
+    max_ops: int,
+    only: Batch | None = None,
 ) -> tuple[list[Run], dict[int, Failure]]:
     """Return the runs that worked, and by batch size, how the others failed."""
-    if subject.make_batch is None:
+    if only is not None:
+        batches = [only.take()]
+    elif subject.make_batch is None:
         batches = _parts_of(read_batch(subject.batch, batch_first=batch_first))
     else:
-        small = sum(p.numel() for p in bench.root.parameters()) < _SMALL_MODEL
-        batches = list(_made_batches(subject.make_batch, _SIZES + _MORE_SIZES if small else _SIZES))
+        batches = _made_batches(bench, subject.make_batch)
 
     runs: list[Run] = []
     failures: dict[int, Failure] = {}

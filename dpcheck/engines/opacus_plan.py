@@ -68,7 +68,7 @@ def _refusal(module: nn.Module, *, replayed: bool) -> Refusal | None:
     if isinstance(module, torch.jit.ScriptModule):
         return Refusal("TorchScript modules cannot take hooks", "train the module before you script it")
     if is_batch_norm(module):
-        return Refusal("it normalises over the batch", "use nn.GroupNorm or nn.LayerNorm")
+        return Refusal("it accepts no trainable BatchNorm", "use nn.GroupNorm, or freeze it")
     if type(module) in _REPLACEMENTS:
         return Refusal("it is a fused layer", f"use opacus.layers.{_REPLACEMENTS[type(module)]}")
     if any(True for _ in module.buffers()):

@@ -34,11 +34,14 @@ def fails_on_some_batches(facts: Facts, engine: Engine) -> Iterator[Fault]:
     # A loss that couples its samples often cannot take one alone, which is then no second fault.
     if causes.first.alone and not (causes.confirmed and (causes.mixers or engine.uses_hooks)):
         failures.setdefault(1, causes.first.alone)
-    for size, failure in list(failures.items())[:1]:
+    for size, failure in sorted(failures.items())[:1]:
+        # The model may have a largest batch, beyond what a sampler will draw.
+        beyond = facts.subject.make_batch is not None and size > 8 * max(run.batch.size for run in facts.runs)
         where = "a sample alone" if size == 1 else f"a batch of {size} samples"
         yield Fault(
             f"the loss runs on {facts.runs[0].batch.size} samples, but fails on {where}: {failure.text}",
             at_stack(failure.stack),
             "the gradients could not be confirmed, and Poisson sampling draws batches of every size",
             "make the model and the loss work for any samples and any number of them, also one",
+            "note" if beyond else "error",
         )

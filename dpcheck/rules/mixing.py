@@ -84,12 +84,22 @@ def _describe(ops: list[Op]) -> tuple[str, str]:
         return message, "compute it for each sample, or fix it beforehand from public data"
     if op.effect.unknown:
         return f"`{op.name}` has no rule, so it is taken to mix samples", "apply it to each sample separately"
+    if op.effect.crosses:
+        return (
+            "this pairs each sample's prediction with every sample's target",
+            "give both the same shape, so that nothing is broadcast",
+        )
+    if "attention" in op.name or "rnn" in op.name:
+        return (
+            "this layer runs along the sample axis",
+            "check its batch_first option against the layout of its input",
+        )
     if op.settings.get("reduction"):
         message = "the loss is reduced over the batch here, and then used in a non-linear way"
         return message, "use reduction='none', finish each sample's loss, and take the mean last"
     name = op.name.strip("_").replace("_forward", "")
     return (
-        f"`{name}` combines different samples",
+        f"different samples are combined here, in the op `{name}`",
         "compute it within each sample, and take the batch's mean last",
     )
 

@@ -68,7 +68,11 @@ def _why(facts: Facts, name: str, key: int, runs: list[Run]) -> tuple[str, Locat
     call = next((call for call in run.trace.calls if call.path == owner), None)
     if len(runs) < len(facts.runs):
         return "some batches do not use it", places.module(owner, call)
-    if blocker := run.flow.blocked.get(key):
+    if (blocker := run.flow.blocked.get(key)) and blocker.name == "mul":
+        return "its only term is multiplied by zero", places.module(owner, call).also(
+            places.op(blocker).place, label="here"
+        )
+    if blocker:
         return f"the derivative of `{blocker.name}` is zero", places.op(blocker)
     readers = (op for op in run.trace.ops if any(o.node.meta.get("name") == name for o in op.operands))
     reader = next(readers, None)

@@ -40,6 +40,15 @@ def batch_normaliser(facts: Facts, engine: Engine) -> Iterator[Fault]:
             return F.cross_entropy(model(x), y, weight=weight, reduction="none").mean()
     """
     causes = facts.causes
+    if causes.first.penalty_scales and not engine.uses_hooks:
+        uses = [use.op for use in causes.first.run.flow.unhooked if use.added_at]
+        yield Fault(
+            "a term that reads no data is scaled by the size of the batch",
+            facts.places.ops(uses),
+            "each sample is run alone, so the term gets the scale for a batch of one, and is clipped",
+            "give the term a constant coefficient",
+            "warning",
+        )
     for ops in grouped(causes.normalisers, lambda op: site_of(causes.normalisers[op].stack)):
         op, divider = ops[0], causes.normalisers[ops[0]]
         message = _DIVISORS.get(op.effect.divides_by, "the loss is divided by a total over the batch")

@@ -38,9 +38,7 @@ def optimizer_parameters(facts: Facts, engine: Engine) -> Iterator[Fault]:
     if missing := [name for name in optimizer.missing if name not in optimizer.replaced]:
         message = f"{subject_of(missing, 'is', 'are')} trainable but not in the optimizer"
         remedy = "add it to the optimizer, or freeze it with requires_grad_(False)"
-        yield Fault(
-            message, at, "it is never trained, yet its gradients are computed", remedy, parameters=missing
-        )
+        yield Fault(message, at, "such a parameter is never trained", remedy, parameters=missing)
     if (count := len(optimizer.strangers) - len(optimizer.replaced)) > 0:
         message = f"the optimizer holds {count} tensor{'s' * (count > 1)} that the model does not"
         yield Fault(message, at, "such a tensor gets no clipped and noised gradient", rebuild)
@@ -48,5 +46,9 @@ def optimizer_parameters(facts: Facts, engine: Engine) -> Iterator[Fault]:
         message = f"{subject_of(optimizer.repeated, 'is', 'are')} in the optimizer more than once"
         remedy = "list each parameter once; model.parameters() does so for tied weights"
         yield Fault(
-            message, at, "it is stepped twice, or the step crashes", remedy, parameters=optimizer.repeated
+            message,
+            at,
+            "such a parameter is stepped twice, or the step crashes",
+            remedy,
+            parameters=optimizer.repeated,
         )

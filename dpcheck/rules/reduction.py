@@ -37,6 +37,9 @@ def wrong_reduction(facts: Facts, engine: Engine) -> Iterator[Fault]:
     wholly = measured.growth_is_uniform and abs(measured.growth - (2 if mean else 0.5)) < 0.02
     # Most ways of mixing samples notice a repeated batch. BatchNorm and normalisers do not.
     blind = bool(causes.mixers or causes.normalisers) and all("batch_norm" in op.name for op in causes.mixers)
+    # A clamped count, as in `max(1, positives)`, acts like no divisor at all on some batches.
+    if measured.coupled and any(not op.effect.divides_by for op in causes.normalisers):
+        return
     if measured.coupled and not wholly and not blind:
         return
     sums = [op for op, averaged in run.coupling.sums.items() if averaged != mean]

@@ -35,6 +35,8 @@ class Effect:
     absorbs: bool = False
     # The order of the result depends on several samples.
     routes: bool = False
+    # It pairs different samples up before it adds them, as a loss on broadcast shapes does.
+    crosses: bool = False
     # The op has no rule, so it is taken to mix everything.
     unknown: bool = False
     # For a mean whose divisor the data can change: what it counts.
@@ -144,6 +146,11 @@ class Propagation:
             effect.merges = effect.absorbs = effect.routes and step.name == "topk"
         if step.name == "embedding" and step["scale_grad_by_freq"]:
             effect.routes = True
+        if effect.merges and (rule is transfer.loss or step.name in ("dot", "vdot")):
+            terms = transfer.loss_terms if rule is transfer.loss else transfer.pointwise
+            effect.crosses = self.shadows.summarise(Marks(*map(terms, steps)))[1]
+        if effect.crosses:
+            return effect, marks
         if step.name == "mean" or (rule is transfer.loss and step["reduction"] == _MEAN):
             effect.divides_by, effect.even = self._divisor(step) if effect.mixed else ("", False)
         elif (

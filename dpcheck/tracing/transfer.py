@@ -83,7 +83,8 @@ def _along(rows: Tensor, output: Tensor, axis: int = 0) -> Tensor:
     "_to_copy _prelu_kernel hardswish hardsigmoid hardtanh floor_divide masked_fill log_sigmoid_forward "
     "native_dropout rrelu_with_noise complex polar threshold softplus_backward leaky_relu_backward "
     "elu_backward hardtanh_backward normal poisson _standard_gamma binomial _conj_physical _to_dense "
-    "_to_sparse fake_quantize_per_tensor_affine_cachemask __lshift__ __rshift__ heaviside"
+    "_to_sparse fake_quantize_per_tensor_affine_cachemask __lshift__ __rshift__ heaviside "
+    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams"
 )
 def pointwise(step: Step) -> Tensor:
     return join(*map(step.marks, step.inputs))
@@ -156,7 +157,7 @@ def grouped_product(step: Step) -> Tensor:
     return join(across(step.marks(step["self"]), [-1]), everything(step, [step["mat2"]]))
 
 
-@transfer("histc bincount")
+@transfer("histc bincount _unique2 unique_consecutive unique_dim")
 def histogram(step: Step) -> Tensor:
     return everything(step)
 

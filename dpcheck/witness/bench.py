@@ -29,7 +29,8 @@ _NARROW_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 class Bench:
     """`model` is the one that the loss is given, and `root` is the same without any Opacus wrapper."""
 
-    def __init__(self, model: nn.Module, root: nn.Module, loss_fn: LossFunction) -> None:
+    def __init__(self, model: nn.Module, root: nn.Module, loss_fn: LossFunction, seed: int = 0) -> None:
+        self.seed = seed
         self.model, self.root, self.loss_fn = model, root, loss_fn
         self.parameters = {name: p for name, p in root.named_parameters() if p.requires_grad}
         self.snapshot = Snapshot(model, loss_fn)
@@ -86,7 +87,7 @@ class Bench:
             tensor.grad = None
             if self.wide and tensor.dtype in _NARROW_FLOATS:
                 tensor.data = tensor.data.double()
-        randomness.seed_everything(0)
+        randomness.seed_everything(self.seed)
 
     def value_after_reset(self, tensor: Tensor) -> Tensor | None:
         nudged = (values for parameter, values in self._nudged if parameter is tensor)

@@ -80,12 +80,13 @@ class PinnedRandomness(DispatchMode):
             return func(args[0], 0.0, arguments["train"])
         if signature.name == "bernoulli" and signature.written and isinstance(arguments["p"], float):
             return args[0].fill_(1)
+        if signature.name == "rrelu_with_noise":
+            slope = (arguments["lower"] + arguments["upper"]) / 2
+            return func(*args[:2], slope, slope, arguments["training"])
         result = func(*args, **kwargs)
-        # A permutation is of the rows themselves, and a draw from parameters must keep following them.
-        if isinstance(result, Tensor) and signature.name not in ("randperm", "rrelu_with_noise"):
+        # A permutation of the batch is of the rows themselves, and no sample's own draw.
+        if isinstance(result, Tensor) and signature.name != "randperm":
             self._deal((func, current_site()), result)
-        elif signature.name == "rrelu_with_noise":
-            self._draws.repeatable = False
         return result
 
     def _deal(self, site: object, result: Tensor) -> None:

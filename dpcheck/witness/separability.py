@@ -34,6 +34,8 @@ class Separability:
     growth_is_uniform: bool = False
     # The samples had the same randomness alone as together.
     repeatable: bool = True
+    # A term that reads no data is scaled by the size of the batch.
+    penalty_scales: bool = False
 
     @property
     def coupled(self) -> bool:
@@ -50,15 +52,19 @@ def measure_separability(bench: Bench, run: Run, *, mean: bool, first: bool) -> 
     loop, alone, gap = _against_loop(bench, run, run.gradient, mean, weigh=first)
     if gap is not None and gap.worst < _CLEAR and not suspected:
         return Separability(run, loop)
-    settled = gap is None or gap.worst > max(_BLATANT, 3 * bench.rounding)
-    if not settled and bench.rounding > 1e-5:
+    native = Separability(run, loop, alone, gap)
+    if gap is None or gap.worst > max(_BLATANT, 3 * bench.rounding):
+        found = _diagnose(bench, run, run.gradient, native, mean)
+        if found.coupled or not suspected:
+            return found
+    if bench.rounding > 1e-5:
         # Not every model runs in float64. Its own precision then decides, with a wider tolerance.
         with contextlib.suppress(Exception), bench.in_float64():
             whole = bench.gradient(run.batch)
             _, _, wide_gap = _against_loop(bench, run, whole, mean, weigh=False)
-            if wide_gap is not None:
+            if (wide_gap is None) == (gap is None):
                 return _diagnose(bench, run, whole, Separability(run, loop, alone, wide_gap), mean)
-    return _diagnose(bench, run, run.gradient, Separability(run, loop, alone, gap), mean)
+    return _diagnose(bench, run, run.gradient, native, mean)
 
 
 def _against_loop(
@@ -82,8 +88,10 @@ def _diagnose(bench: Bench, run: Run, whole: Gradients, seen: Separability, mean
     if growth is not None and not repeatable and not any(abs(growth / wrong - 1) < 0.2 for wrong in (0.5, 2)):
         growth = None
     # A gap that neither scale nor randomness explains needs no second proof.
-    proven = seen.gap is not None and repeatable and growth is None
+    proven = seen.gap is not None and repeatable and growth is None and not run.penalty.by_name
     interacts = not proven and _interacts(bench, run.batch, whole)
+    if seen.gap and run.penalty.by_name and not interacts and growth is None and repeatable:
+        return Separability(run, seen.loop, penalty_scales=True)
     return Separability(run, seen.loop, seen.alone, seen.gap, interacts, growth, uniform, repeatable)
 
 

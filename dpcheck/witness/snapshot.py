@@ -122,9 +122,9 @@ def values_in(model: nn.Module, loss_fn: object) -> dict[str, Any]:
     """Return the tensors, arrays and scalars that outlive a pass, by name."""
     found = reachable(model, loss_fn)
     return {
-        path: value
+        path: frozenset(value) if isinstance(value, set) else value
         for path, value in found
-        if value is not None and (isinstance(value, (Tensor, *_SCALARS)) or _is_array(value))
+        if value is not None and (isinstance(value, (Tensor, set, *_SCALARS)) or _is_array(value))
     }
 
 
@@ -172,6 +172,8 @@ class Snapshot:
             self._undo.append(functools.partial(value.table.update, saved))
         elif isinstance(value, types.CellType):
             self._undo += [functools.partial(setattr, value, "cell_contents", c) for c in _contents(value)]
+        elif isinstance(value, type) and _written_by_user(value):
+            self._undo.append(functools.partial(_restore_class, value, dict(vars(value))))
         elif isinstance(value, torch.Generator):
             self._undo.append(functools.partial(_reseed, value, value.get_state()))
         elif _is_array(value) and value.ndim and value.flags.writeable:
@@ -180,9 +182,9 @@ class Snapshot:
             self._save(vars(value))
 
     def _save_tensor(self, tensor: Tensor) -> None:
-        if not tensor.is_leaf or tensor.is_inference() or tensor.layout is not torch.strided:
-            return
         if nn.parameter.is_lazy(tensor):
+            return
+        if not tensor.is_leaf or tensor.is_inference() or tensor.layout is not torch.strided:
             return
         data, content = tensor.data, tensor.detach().clone()
         gradient, trainable, attributes = tensor.grad, tensor.requires_grad, dict(vars(tensor))
@@ -200,6 +202,13 @@ class Snapshot:
             _refill_dict(vars(tensor), attributes)
 
         self._undo.append(undo)
+
+
+def _restore_class(kind: type, saved: dict[str, Any]) -> None:
+    for name, value in list(vars(kind).items()):
+        if name.startswith("__") or (name in saved and saved[name] is value):
+            continue
+        setattr(kind, name, saved[name]) if name in saved else delattr(kind, name)
 
 
 def _reseed(generator: torch.Generator, state: Tensor) -> None:

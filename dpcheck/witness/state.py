@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dpcheck.batches import Batch
+from dpcheck.torch_internals import reentrant_checkpoints_inlined
 from dpcheck.tracing.trace import Op, Trace, op_of
 from dpcheck.witness.bench import Bench
 from dpcheck.witness.snapshot import copy_of, same_value, values_in
@@ -85,10 +86,14 @@ def find_leaks(bench: Bench, batch: Batch, writes: dict[str, Write]) -> Leaks:
     return Leaks(saved, attributes, bool(attributes) and _later_pass_differs(bench, batch, variants, saved))
 
 
-def _forward(bench: Bench, batch: Batch, rows: Sequence[int] | None) -> float | None:
+def _forward(bench: Bench, batch: Batch, rows: Sequence[int] | None, backward: bool = False) -> float | None:
     try:
-        with bench.pinned(batch, rows) as part:
-            return float(bench.loss(part).detach())
+        with reentrant_checkpoints_inlined(), bench.pinned(batch, rows) as part:
+            loss = bench.loss(part)
+            # A backward hook may write state too.
+            if backward and loss.requires_grad:
+                torch.autograd.grad(loss, list(bench.parameters.values()), allow_unused=True)
+            return float(loss.detach())
     except Exception:
         # A batch of one repeated sample is ours, and the loss need not accept it.
         return None
@@ -98,7 +103,10 @@ def _state_after(
     bench: Bench, batch: Batch, rows: Sequence[int] | None, names: dict[str, Write]
 ) -> dict[str, Any] | None:
     bench.reset()
-    if _forward(bench, batch, rows) is None:
+    backward = any(
+        not write.owned and write.kind != "attribute" and write.op is None for write in names.values()
+    )
+    if _forward(bench, batch, rows, backward) is None:
         return None
     values = values_in(bench.root, bench.loss_fn)
     return {name: copy_of(values.get(name)) for name in names}

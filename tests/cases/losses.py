@@ -195,3 +195,23 @@ case(
 case("detached penalty", loss=lambda m, b: squares(m, b) + m[0].weight.detach().norm())
 case("penalty scaled by the data", "DP101", loss=lambda m, b: (each(m, b) * m[0].weight.norm()).mean())
 case("penalty on activations", loss=lambda m, b: each(m, b).mean() + 0.1 * b[0].abs().mean())
+
+case("broadcast inside a loss", "DP202", loss=on_output(lambda s, y: F.mse_loss(s[:, :1], y.to(s))))
+case(
+    "divided by a sum in Python",
+    "DP203",
+    batch=padded,
+    loss=on_tokens(lambda losses, mask: (losses * mask).sum() / sum(mask.sum(1).tolist())),
+)
+case(
+    "worst tenth dropped",
+    "DP202",
+    loss=lambda m, b: each(m, b).sort().values[: len(b[0]) - len(b[0]) // 10].mean(),
+    invisible=True,
+)
+case(
+    "mixed now and then",
+    "DP202",
+    loss=on_input(lambda x: x + x.roll(1, 0) if torch.rand(()) < 0.2 else x),
+    invisible=True,
+)

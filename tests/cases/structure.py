@@ -291,3 +291,44 @@ case(
 )
 case("weights clamped in the pass", model=stateful(lambda m, x: m.fc.bias.data.clamp_(-0.01, 0.01)))
 case("plain", model=mlp)
+
+
+def every_tenth_pass(m, x):
+    m.kept += 1
+    if m.kept % 10 == 0:
+        m.memory.copy_(x.mean(0))
+
+
+def with_gradient_hook(hook):
+    model = stateful(lambda m, x: None)()
+    model.fc.weight.register_hook(lambda gradient: hook(model, gradient))
+    return model
+
+
+def keeps_gradient(model, gradient):
+    model.memory += gradient.square().sum(0)
+
+
+case("data in state, every tenth pass", "DP301", model=stateful(every_tenth_pass), invisible=True)
+case("gradient in state", "DP301", model=lambda: with_gradient_hook(keeps_gradient), invisible=True)
+case("gradient masked by a hook", "DP411", model=lambda: with_gradient_hook(lambda m, g: g.triu()))
+case("gradient seen by a hook", model=lambda: with_gradient_hook(lambda m, g: None))
+case(
+    "unused layer behind a zero term",
+    "DP105",
+    model=two_layers(lambda m, x: m.a(x)),
+    loss=lambda m, b: squares(m, b) + 0.0 * sum(p.sum() for p in m.parameters()),
+)
+case(
+    "layer dropped at random",
+    "DP105",
+    model=two_layers(lambda m, x: m.b(x if torch.rand(()) < 0.2 else m.a(x))),
+    invisible=True,
+)
+case(
+    "in chunks of 32",
+    "DP201",
+    ghost="DP104 DP201",
+    loss=lambda m, b: torch.cat([m(x) for x in b[0].split(32)]).square().mean(),
+    invisible=True,
+)

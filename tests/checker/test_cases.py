@@ -48,12 +48,14 @@ def test_real_opacus_agrees(name, engine):
 def test_bundled_engine_fails_only_on_what_no_engine_can_train(name):
     case = CASES[name]
     report = report_for(case, "dpcheck")
-    expected = case.errors["opacus"] & {"DP202", "DP301", "DP302", "DP408"}
+    expected = case.errors["opacus"] & {"DP202", "DP301", "DP302", "DP408", "DP411"}
     if len(case.make_batch(7)[0]) != 7:
         expected = {"DP602"}
     assert codes(report, "error") == expected, str(report)
-    assert codes(report, "warning") == case.errors["opacus"] & {"DP105", "DP203"}, str(report)
-    assert case.errors["opacus"] <= {finding.code for finding in report.findings}, str(report)
+    # A layer that only some passes skip is trained as it should be.
+    causes = set() if name == "layer dropped at random" else case.errors["opacus"]
+    assert codes(report, "warning") == causes & {"DP105", "DP203"}, str(report)
+    assert causes <= {finding.code for finding in report.findings}, str(report)
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.errors["opacus"]])

@@ -75,6 +75,32 @@ def test_state_that_does_not_fit(aspect, change):
     assert finding.severity == "error" and f"another {aspect}" in finding.message
 
 
+class Asserting(optim.SGD):
+    def step(self, closure=None):
+        assert closure is not None, "needs two passes"
+
+
+class Raising(optim.SGD):
+    def step(self, closure=None):
+        if closure is None:
+            raise ValueError("needs two passes")
+
+
+class Content(optim.SGD):
+    def step(self, closure=None):
+        loss = closure() if closure is not None else None
+        super().step()
+        return loss
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"), [(Asserting, {"DP503"}), (Raising, {"DP503"}), (Content, set())]
+)
+def test_a_closure_that_only_looks_optional(kind, expected):
+    model = mlp()
+    assert errors(check(model, kind(model.parameters()))) == expected
+
+
 @pytest.mark.parametrize("kind", [optim.LBFGS, optim.SparseAdam])
 def test_optimizers_that_opacus_cannot_step(kind):
     opacus = pytest.importorskip("opacus")

@@ -26,6 +26,7 @@ def check_without_weights(case):
 
 # Pruning reads the weights as it is applied. The others show in no graph of the forward pass.
 BEYOND_THE_GRAPH = {
+    "gradient in state",
     "pruned layer",
     "mixing in a backward pass",
     "input shifted by its position",
