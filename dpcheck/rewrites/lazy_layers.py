@@ -13,12 +13,12 @@ from dpcheck.batches import read_batch
 from dpcheck.engines.opacus_wrapping import unwrapped
 from dpcheck.errors import CannotCheckError
 from dpcheck.rewrites.results import Rewrite
-from dpcheck.rewrites.rollback import SizedSnapshot
 from dpcheck.rules._wording import listed
 from dpcheck.subject import Subject
 from dpcheck.torch_internals import eager_execution, is_lazy
 from dpcheck.witness.failures import Failure
 from dpcheck.witness.randomness import random_state_kept
+from dpcheck.witness.snapshot import Snapshot
 
 
 def materialise(subject: Subject, *, batch_first: bool) -> list[Rewrite]:
@@ -27,7 +27,7 @@ def materialise(subject: Subject, *, batch_first: bool) -> list[Rewrite]:
     if not lazy:
         return []
     sized: dict[int, Callable[[], None]] = {}
-    before = SizedSnapshot(subject.model, subject.loss_fn)
+    before = Snapshot(subject.model, subject.loss_fn)
     with random_state_kept(), eager_execution(), contextlib.ExitStack() as hooks:
         batch = read_batch(
             subject.make_batch(3) if subject.make_batch else subject.batch, batch_first=batch_first

@@ -5,24 +5,16 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from torch import Tensor, nn
+from torch import nn
 
 from dpcheck.subject import Subject
 from dpcheck.witness.snapshot import Snapshot
 
 
-class SizedSnapshot(Snapshot):
-    """Leaves out the tensors of lazy layers, which raise when they are so much as inspected."""
-
-    def _save_tensor(self, tensor: Tensor) -> None:
-        if not nn.parameter.is_lazy(tensor):
-            super()._save_tensor(tensor)
-
-
 @contextlib.contextmanager
 def undone_on_failure(subject: Subject) -> Iterator[None]:
     model, optimizer = subject.model, subject.optimizer
-    snapshot = SizedSnapshot(model, subject.loss_fn)
+    snapshot = Snapshot(model, subject.loss_fn)
     # A snapshot holds neither classes nor tensors that have no shape yet.
     lazy = [(t, t.data) for t in (*model.parameters(), *model.buffers()) if nn.parameter.is_lazy(t)]
     classes = [(item, type(item)) for item in (*model.modules(), *(tensor for tensor, _ in lazy))]
