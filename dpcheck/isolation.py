@@ -9,18 +9,22 @@ import contextlib
 import gc
 import importlib
 import io
+import math
 import multiprocessing
 import os
 import signal
 import sys
 import threading
+import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Connection
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from dpcheck.errors import CannotCheckError
 from dpcheck.loading.failures import explain
@@ -57,24 +61,106 @@ def preload(modules: Iterable[str]) -> None:
                 del sys.modules[partial]
 
 
+@dataclass(frozen=True)
+class Task(Generic[Result]):
+    """Work for one process, who hears of its phases, and how many seconds it may take."""
+
+    work: Callable[[Progress], Result]
+    progress: Progress | None = None
+    timeout: float | None = None
+
+
 def run_isolated(work: Callable[[Progress], Result], progress: Progress | None = None) -> Result:
     """Return `work(progress)` from a new process, whose output goes to stderr.
 
     Raises:
         CannotCheckError: the work raised anything at all, or its process ended without an answer.
     """
-    context: Any = multiprocessing.get_context(start_method())
-    receiver, sender = context.Pipe(duplex=False)
-    # Not a daemon, because those may not start the workers of a data loader.
-    child = context.Process(target=_serve, args=(work, sender, progress is not None))
-    with receiver:
+    (answer,) = run_each([Task(work, progress)])
+    if isinstance(answer, CannotCheckError):
+        raise answer
+    return answer
+
+
+def run_each(tasks: Sequence[Task[Result]], jobs: int = 1) -> Generator[Result | CannotCheckError]:
+    """Yield each task's result, or why it has none, in the order given. Up to `jobs` run at once."""
+    waiting = deque(enumerate(tasks))
+    running: dict[int, _Child] = {}
+    answers: dict[int, Any] = {}
+    try:
+        for turn in range(len(tasks)):
+            while turn not in answers:
+                if waiting and len(running) < jobs:
+                    number, task = waiting.popleft()
+                    try:
+                        running[number] = _Child(task)
+                    except OSError as error:
+                        cause = f"could not start a process for it: {describe_error(error)}"
+                        answers[number] = CannotCheckError(cause)
+                    continue
+                # Polled, because a process that the work started may hold the pipe open after its death.
+                wait([child.receiver for child in running.values()], _POLL_SECONDS)
+                for number, child in list(running.items()):
+                    if child.has_answered():
+                        answers[number] = child.answer
+                        running.pop(number).end()
+            yield answers.pop(turn)
+    finally:
+        for child in running.values():
+            child.end()
+
+
+class _Child:
+    def __init__(self, task: Task[Any]) -> None:
+        self.task = task
+        self.phase = "starting"
+        self.answer: Any = None
+        context: Any = multiprocessing.get_context(start_method())
+        self.receiver, sender = context.Pipe(duplex=False)
+        # Not a daemon, because those may not start the workers of a data loader.
+        self.process = context.Process(target=_serve, args=(task.work, sender, task.progress is not None))
         with sender:
-            _start(child)
-        try:
-            return _await_answer(child, receiver, progress)
-        finally:
-            child.kill()
-            child.join()
+            _start(self.process)
+        self.deadline = time.monotonic() + (task.timeout or math.inf)
+
+    def has_answered(self) -> bool:
+        # Asked before the pipe is read, so that an answer sent just before the exit is not missed.
+        is_alive = self.process.is_alive()
+        while self.receiver.poll():
+            try:
+                kind, content = self.receiver.recv()
+            except (EOFError, OSError):
+                self.process.join(_POLL_SECONDS)
+                break
+            if kind != "progress":
+                self.answer = content if kind == "result" else CannotCheckError(*content)
+                return True
+            self.phase = content
+            if self.task.progress is not None:
+                self.task.progress(content)
+        if not is_alive:
+            cause = f"its process {_describe_death(self.process.exitcode or 0)}"
+        elif time.monotonic() > self.deadline:
+            cause = f"it timed out after {self.task.timeout:g} s, the limit that --timeout sets"
+        else:
+            return False
+        self.answer = CannotCheckError(f"{cause} (last phase: {self.phase})")
+        return True
+
+    def end(self) -> None:
+        self.process.kill()
+        _kill_group(self.process.pid)
+        self.process.join()
+        self.process.close()
+        self.receiver.close()
+
+
+def _kill_group(leader: int) -> None:
+    """End what a child started, which would otherwise keep a CI job waiting on its output."""
+    if sys.platform != "win32":
+        # The group may be empty or not yet formed. macOS refuses one that holds only the dead.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader, signal.SIGKILL)
 
 
 def _start(child: BaseProcess) -> None:
@@ -82,31 +168,7 @@ def _start(child: BaseProcess) -> None:
     # none of its thread-local state, such as an OpenMP pool whose workers would be missing.
     with warnings.catch_warnings(), ThreadPoolExecutor(1) as thread:
         warnings.filterwarnings("ignore", ".*multi-threaded, use of fork", DeprecationWarning)
-        try:
-            thread.submit(child.start).result()
-        except OSError as error:
-            raise CannotCheckError(f"could not start a process for it: {describe_error(error)}") from error
-
-
-def _await_answer(child: BaseProcess, receiver: Connection, progress: Progress | None) -> Any:
-    phase = "starting"
-    # Polled, because a process that the work started may hold the pipe open after the child's death.
-    while child.is_alive() or receiver.poll():
-        if not receiver.poll(_POLL_SECONDS):
-            continue
-        try:
-            kind, content = receiver.recv()
-        except (EOFError, OSError):
-            break
-        if kind == "result":
-            return content
-        if kind == "failure":
-            raise CannotCheckError(*content)
-        phase = content
-        if progress is not None:
-            progress(phase)
-    child.join()
-    raise CannotCheckError(f"its process {_describe_death(child.exitcode or 0)} (last phase: {phase})")
+        thread.submit(child.start).result()
 
 
 def _describe_death(code: int) -> str:
@@ -120,6 +182,7 @@ def _serve(work: Callable[[Progress], Any], sender: Connection, shares_terminal:
     try:
         # The collector would otherwise write to, and so copy, every page shared with the parent.
         gc.freeze()
+        _stand_apart()
         streams = _send_output_to_stderr(shares_terminal)
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         try:
@@ -136,10 +199,21 @@ def _serve(work: Callable[[Progress], Any], sender: Connection, shares_terminal:
         os._exit(1)
 
 
+def _stand_apart() -> None:
+    if sys.platform != "win32":
+        os.setpgid(0, 0)
+        # A group in the background may otherwise be stopped for writing to the terminal.
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    # When memory runs out, Linux is to kill this process before the one that reports on it.
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "r+") as score:
+        score.write("1000")
+
+
 def _exit_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
+    _kill_group(os.getpid())
     os._exit(1)
 
 
