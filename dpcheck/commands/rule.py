@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import sys
 
 import click
@@ -12,9 +11,9 @@ import click
 @click.argument("code", required=False)
 def rule(code: str | None) -> None:
     """Explain the rule with this CODE, such as DP101. Without a code, list the rules."""
-    from dpcheck.rules import catalogue
+    from dpcheck.codes import descriptions, nearest
 
-    rules = catalogue()
+    rules = descriptions()
     if code is None:
         width = max(len(known.kind) for known in rules.values())
         for known in rules.values():
@@ -22,12 +21,8 @@ def rule(code: str | None) -> None:
         return
     found = rules.get(code.strip().upper())
     if found is None:
-        # A rule's name is as good a clue to the code as a mistyped code is.
-        codes = {known.name.upper(): known.code for known in rules.values()} | {key: key for key in rules}
-        (nearest,) = difflib.get_close_matches(code.upper(), codes, n=1, cutoff=0)
         raise click.UsageError(
-            f"There is no rule {code!r}. The nearest is {codes[nearest]} ({rules[codes[nearest]].name}); "
-            "`dpcheck rule` lists them all."
+            f"There is no rule {code!r}. The nearest is {nearest(code)}; `dpcheck rule` lists them all."
         )
     _print_markdown(f"# {found.code}: {found.name}\n\nKind: `{found.kind}`\n\n{found.explanation.strip()}")
 

@@ -16,12 +16,22 @@ _TAB = "    "
 
 @dataclass(frozen=True)
 class SourceLine:
-    """A printable line, whose marked part starts `offset` cells in and is `length` cells long."""
+    """A printable line, as what lies before, within and after its marked part."""
 
     number: int
-    text: str
-    offset: int
-    length: int
+    parts: tuple[str, str, str]
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+    @property
+    def offset(self) -> int:
+        return cell_len(self.parts[0])
+
+    @property
+    def length(self) -> int:
+        return cell_len(self.parts[1])
 
 
 def excerpt(place: Place, width: int, most_lines: int) -> list[SourceLine]:
@@ -67,7 +77,7 @@ def _fit(number: int, before: str, marked: str, after: str, width: int) -> Sourc
         room = width - cell_len(before) - len(_ELLIPSIS)
         after = _head(after, room - cell_len(marked)) + _ELLIPSIS
         marked = _head(marked, room)
-    return SourceLine(number, before + marked + after, cell_len(before), cell_len(marked))
+    return SourceLine(number, (before, marked, after))
 
 
 def _head(text: str, cells: int) -> str:

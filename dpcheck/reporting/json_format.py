@@ -27,6 +27,7 @@ def _target(outcome: Outcome) -> dict[str, Any]:
         "findings": [_finding(finding) for finding in report.findings],
         "verdicts": {engine: dataclasses.asdict(verdict) for engine, verdict in report.verdicts.items()},
         "assumptions": list(report.assumptions),
+        "hidden": dataclasses.asdict(outcome.hidden),
         "error": outcome.error,
         "error_place": _place(outcome.place) if outcome.place else None,
     }

@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from dpcheck.reporting.findings import Place, Report
+from dpcheck.reporting.findings import Finding, Place, Report
+from dpcheck.reporting.outline import Outline
+from dpcheck.reporting.text import count
 
 Status = Literal["pass", "fail", "error"]
 
+STATUS_WORDS = {"pass": "passed", "fail": "failed", "error": "could not be checked"}
 _EXIT_CODES = {"pass": 0, "fail": 1, "error": 2}
+
+
+@dataclass(frozen=True)
+class Hidden:
+    """How many findings were left out of a report, by what left them out."""
+
+    ignored: int = 0
+    suppressed: int = 0
+    baselined: int = 0
+
+    def __str__(self) -> str:
+        return ", ".join(f"{number} {how}" for how, number in vars(self).items() if number)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,12 +38,33 @@ class Outcome:
     report: Report | None = None
     cause: str = ""
     place: Place | None = None
+    # Warnings fail it too.
+    strict: bool = False
+    hidden: Hidden = Hidden()
+    outline: Outline | None = None
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.report.findings if self.report else []
+
+    @property
+    def notes(self) -> list[str]:
+        """What qualifies the verdict."""
+        notes = list(self.report.assumptions) if self.report else []
+        if hidden := str(self.hidden):
+            notes.append(f"findings left out of this verdict: {hidden}")
+        if self.report and self.report.ok and self.status == "fail":
+            notes.append("warnings fail this target, because --strict is on")
+        return notes
+
+    def fails_on(self, finding: Finding) -> bool:
+        return finding.severity == "error" or (self.strict and finding.severity == "warning")
 
     @property
     def status(self) -> Status:
         if self.report is None:
             return "error"
-        return "pass" if self.report.ok else "fail"
+        return "fail" if any(map(self.fails_on, self.findings)) else "pass"
 
     @property
     def error(self) -> str | None:
@@ -36,3 +73,9 @@ class Outcome:
 
 def exit_code(outcomes: Iterable[Outcome]) -> int:
     return max((_EXIT_CODES[outcome.status] for outcome in outcomes), default=0)
+
+
+def tally(outcomes: Sequence[Outcome]) -> str:
+    statuses: Counter[str] = Counter(outcome.status for outcome in outcomes)
+    parts = [f"{statuses[status]} {word}" for status, word in STATUS_WORDS.items() if status in statuses]
+    return f"{count(len(outcomes), 'target')}: {', '.join(parts)}"

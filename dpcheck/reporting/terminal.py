@@ -5,6 +5,7 @@ Every line is assembled as a rich `Text` from printable pieces, so nothing in it
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -14,10 +15,10 @@ from rich.text import Text
 
 from dpcheck.reporting.excerpts import excerpt
 from dpcheck.reporting.findings import Finding, Place, Report, Verdict
-from dpcheck.reporting.outcomes import Outcome
+from dpcheck.reporting.outcomes import Outcome, tally
 from dpcheck.reporting.text import count, location, printable
 
-_SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _FRAME_STYLE = "bold blue"
 _READY_STYLE = "bold green"
 _NARROWEST = 30
@@ -31,13 +32,21 @@ def plain_text(report: Report) -> str:
     return "\n".join(line.plain for line in Layout(None).report(report))
 
 
+def plain_finding(finding: Finding) -> str:
+    return "\n".join(line.plain for line in Layout(None).finding(finding))
+
+
+def plain_outcome(outcome: Outcome) -> str:
+    return "\n".join(line.plain for line in Layout(None).outcome(outcome))
+
+
 class TerminalReporter:
     """Prints each outcome as it arrives. Prose is wrapped only on a terminal, so a log can be searched."""
 
     def __init__(self, console: Console, targets: int) -> None:
         self.console = console
         self.has_several = targets > 1
-        self.layout = Layout(console.width if console.is_terminal else None)
+        self.layout = Layout(console.width if console.file.isatty() else None)
 
     def add(self, outcome: Outcome) -> None:
         if self.has_several:
@@ -62,31 +71,28 @@ class Layout:
 
     def outcome(self, outcome: Outcome) -> Iterator[Text]:
         if outcome.report is not None:
-            yield from self.report(outcome.report)
+            yield from self.report(dataclasses.replace(outcome.report, assumptions=tuple(outcome.notes)))
             return
-        style = _SEVERITY_STYLES["error"]
+        style = SEVERITY_STYLES["error"]
         yield from self._paragraph(Text.assemble(("error", style), ": "), outcome.error or "", 2, "bold")
         if outcome.place is not None:
             yield from self._place(outcome.place, _gutter([outcome.place]), style, primary=True)
 
     def report(self, report: Report) -> Iterator[Text]:
         for finding in report.findings:
-            yield from self._finding(finding)
+            yield from self.finding(finding)
             yield Text()
         for assumption in report.assumptions:
-            yield from self._paragraph(Text.assemble(("note", _SEVERITY_STYLES["note"]), ": "), assumption, 6)
+            yield from self._paragraph(Text.assemble(("note", SEVERITY_STYLES["note"]), ": "), assumption, 6)
         if report.assumptions:
             yield Text()
         yield from self._verdicts(report)
 
     def tally(self, outcomes: Sequence[Outcome]) -> Iterator[Text]:
-        statuses: Counter[str] = Counter(outcome.status for outcome in outcomes)
-        words = {"pass": "passed", "fail": "failed", "error": "could not be checked"}
-        parts = [f"{statuses[status]} {word}" for status, word in words.items() if status in statuses]
-        return self._paragraph(Text(f"{count(len(outcomes), 'target')}: ", "bold"), ", ".join(parts), 2)
+        return self._paragraph(Text(), tally(outcomes), 2, "bold")
 
-    def _finding(self, finding: Finding) -> Iterator[Text]:
-        style = _SEVERITY_STYLES[finding.severity]
+    def finding(self, finding: Finding) -> Iterator[Text]:
+        style = SEVERITY_STYLES[finding.severity]
         heading = Text.assemble((f"{finding.severity}[{finding.code}]", style), ": ")
         yield from self._paragraph(heading, finding.message, 2, "bold")
         related = finding.related[:_MOST_RELATED]
@@ -183,9 +189,9 @@ def _gutter(places: Sequence[Place]) -> int:
 
 def _verdict(verdict: Verdict) -> Text:
     if verdict.errors:
-        text = Text.assemble((count(verdict.errors, "error"), _SEVERITY_STYLES["error"]))
+        text = Text.assemble((count(verdict.errors, "error"), SEVERITY_STYLES["error"]))
     else:
         text = Text.assemble(("ready", _READY_STYLE))
     if verdict.warnings:
-        text.append(", ").append(count(verdict.warnings, "warning"), _SEVERITY_STYLES["warning"])
+        text.append(", ").append(count(verdict.warnings, "warning"), SEVERITY_STYLES["warning"])
     return text

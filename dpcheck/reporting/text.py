@@ -22,18 +22,30 @@ def printable(text: str) -> str:
     )
 
 
+def report_root() -> Path:
+    """Return the repository that holds the working directory, or else that directory."""
+    here = Path.cwd()
+    return next((folder for folder in (here, *here.parents) if os.path.exists(folder / ".git")), here)
+
+
+def beneath(file: str, folder: Path) -> Path | None:
+    """Return `file` relative to `folder`, if it lies there."""
+    if not os.path.isabs(file):
+        return None
+    if Path(file).is_relative_to(folder):
+        return Path(file).relative_to(folder)
+    # One of the two may have had its links resolved, as the working directory always has.
+    real, real_folder = Path(os.path.realpath(file)), os.path.realpath(folder)
+    return real.relative_to(real_folder) if real.is_relative_to(real_folder) else None
+
+
 def display_path(file: str) -> str:
-    """Return `file` relative to the working directory if it lies beneath it."""
+    """Return `file` relative to `report_root` if it lies beneath it."""
     try:
-        here = Path.cwd()
+        relative = beneath(file, report_root())
     except FileNotFoundError:
         return file
-    if os.path.isabs(file):
-        # The working directory has its links resolved, and the path may not.
-        for path in (Path(file), Path(os.path.realpath(file))):
-            if path.is_relative_to(here):
-                return str(path.relative_to(here))
-    return file
+    return relative.as_posix() if relative else file
 
 
 def location(place: Place) -> str:
@@ -43,3 +55,7 @@ def location(place: Place) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))

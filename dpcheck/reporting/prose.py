@@ -1,0 +1,17 @@
+"""A finding as a few printable lines, for the formats that show its source themselves."""
+
+from __future__ import annotations
+
+from dpcheck.reporting.findings import Finding
+from dpcheck.reporting.outcomes import Outcome
+from dpcheck.reporting.text import location, one_line
+
+
+def prose(finding: Finding, outcome: Outcome) -> str:
+    lines = [finding.message]
+    lines += [
+        f"{name}: {words}" for name, words in (("effect", finding.effect), ("help", finding.help)) if words
+    ]
+    lines += [f"{place.label or 'see'}: {location(place)}" for place in finding.related]
+    lines.append(f"target: {outcome.target} ({outcome.report.engine if outcome.report else outcome.engine})")
+    return "\n".join(map(one_line, lines))
