@@ -138,7 +138,7 @@ def _try(model: nn.Module, first: nn.Module, layers: list[nn.Module], guess: Ran
             except Exception as error:
                 raise _Unsafe(f"on that the model raised {describe_error(error, 160)}") from error
         results.append(_first_sample(outputs, axis))
-    return not batch.is_meta and not torch.allclose(
+    return not results[0].is_meta and not torch.allclose(
         results[0], results[1], rtol=1e-3, atol=1e-5, equal_nan=True
     )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -26,13 +27,20 @@ def run_on_target(
     Raises:
         CannotCheckError: the target did not load, the job failed, or their process died.
     """
-    # A mistyped path is refused without the wait for torch.
-    parse_reference(target.text)
-    return run_isolated(functools.partial(_load_and_run, target, job, imports), progress)
+    return run_isolated(work_on_target(target, job, imports), progress)
+
+
+def work_on_target(target: Target, job: Job[Result], imports: Sequence[str]) -> Callable[[Progress], Result]:
+    """Return what the target's process is to do."""
+    return functools.partial(_load_and_run, target, job, imports)
 
 
 def _load_and_run(target: Target, job: Job[Result], imports: Sequence[str], progress: Progress) -> Result:
     progress("loading")
+    if target.directory:
+        os.chdir(target.directory)
+    # A mistyped path is refused without the wait for torch.
+    parse_reference(target.text)
     from dpcheck.loading.subjects import load_subject
 
     for name in imports:

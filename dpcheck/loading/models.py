@@ -81,7 +81,11 @@ def _build(expression: str, module: ModuleType, source: str) -> FoundModel:
     if not isinstance(value, nn.Module):
         got = "None" if value is None else f"of type `{type(value).__name__}`"
         raise CannotCheckError(f"`{expression}` must be a `torch.nn.Module`, but is {got}", place)
-    return FoundModel(value, place or place_of(type(unwrapped(value))))
+    return FoundModel(value, place or place_of_model(value))
+
+
+def place_of_model(model: nn.Module) -> Place | None:
+    return place_of(type(unwrapped(model)))
 
 
 def _shares_package(definition: Any, module: ModuleType) -> bool:

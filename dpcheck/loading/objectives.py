@@ -83,7 +83,8 @@ def objective_of(
     assumptions = _guess_of(feed)
     if feed.target is None:
         spec, targets_first = _target_spec(loss, prediction_of(output), batch_first)
-        device = floating_outputs(output)[0].device
+        scores = floating_outputs(output)[0]
+        device = torch.device("cpu") if scores.is_meta else scores.device
         feed, make_batch = _with_targets(feed, make_batch, RandomBatches((spec,), targets_first, device))
         assumptions += (f"the targets of `{loss.name}` were assumed to be {spec}",)
     return Objective(_criterion_loss(loss, feed), make_batch, assumptions)

@@ -12,6 +12,8 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from dpcheck.tracing.meta import running_without_weights
+
 # Odd and prime, so that another axis is unlikely to be taken for the samples.
 REHEARSAL_SAMPLES = 7
 
@@ -37,8 +39,10 @@ def rehearsal(model: nn.Module) -> Iterator[None]:
         for tensor in itertools.chain(model.parameters(), model.buffers())
         if not is_lazy(tensor) and tensor.is_leaf
     ]
+    is_weightless = any(parameter.is_meta for parameter in model.parameters())
     try:
-        yield
+        with running_without_weights() if is_weightless else contextlib.nullcontext():
+            yield
     finally:
         for container, saved in (*attributes, *containers):
             if isinstance(container, list):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import random
 import sys
@@ -17,6 +18,7 @@ from dpcheck.loading.definitions import accepts, place_of, unwrapped
 from dpcheck.loading.failures import user_code
 from dpcheck.loading.importing import import_reference
 from dpcheck.loading.inference import infer_input
+from dpcheck.loading.libraries import load_library_model
 from dpcheck.loading.losses import Form, Loss, named_loss, own_loss, parse_loss
 from dpcheck.loading.models import FoundModel, find_model
 from dpcheck.loading.objectives import NoTargetError, Objective, assumed_objective, objective_of
@@ -25,6 +27,7 @@ from dpcheck.loading.targets import Target, parse_reference
 from dpcheck.reporting.findings import Place
 from dpcheck.subject import Subject
 from dpcheck.tracing.births import recording_births
+from dpcheck.tracing.meta import building_without_weights
 
 
 def load_subject(target: Target) -> Subject:
@@ -35,8 +38,13 @@ def load_subject(target: Target) -> Subject:
     loss_reference = None if target.loss is None else parse_loss(target.loss)
     with recording_births():
         _seed()
-        module = import_reference(reference, working_directory)
-        found = find_model(module, reference.expression, target.text.removesuffix(f":{reference.expression}"))
+        with building_without_weights() if target.meta else contextlib.nullcontext():
+            if reference.names_library_model:
+                module, found = load_library_model(reference, target)
+            else:
+                module = import_reference(reference, working_directory)
+                source = target.text.removesuffix(f":{reference.expression}")
+                found = find_model(module, reference.expression, source)
         assembly = _Assembly(target, module, found, reference.expression)
         if loss_reference is None:
             loss = assembly.own_loss()
@@ -115,7 +123,7 @@ class _Assembly:
 
     def _batches(self, loss: Loss | None) -> Callable[[int], Any]:
         weight = next(self.model.parameters(), None)
-        device = torch.device("cpu") if weight is None else weight.device
+        device = torch.device("cpu") if weight is None or weight.is_meta else weight.device
         if self.target.inputs:
             low, high = DEFAULT_INTEGER_BOUNDS
             self.assumptions += [
@@ -154,6 +162,10 @@ class _Assembly:
     def _materialise(self, objective: Objective, place: Place | None) -> None:
         if not lazy_names(self.model):
             return
+        if self.target.meta:
+            raise CannotCheckError(
+                "lazy layers get their shapes from a real run: check it without --meta", place
+            )
         with rehearsal(self.model), user_code("the first pass, which sizes the lazy layers,", place):
             objective.loss_fn(self.model, objective.make_batch(REHEARSAL_SAMPLES))
         if names := lazy_names(self.model):
