@@ -11,6 +11,7 @@ import click
 from dpcheck.commands.check import check
 from dpcheck.commands.epsilon import epsilon
 from dpcheck.commands.fix import fix
+from dpcheck.commands.init import init
 from dpcheck.commands.noise import noise
 from dpcheck.commands.rule import rule
 
@@ -23,7 +24,7 @@ class _DefaultGroup(click.Group):
     """Runs `check` unless the first argument names another command."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if args and args[0] not in (*self.commands, *_HELP_OPTIONS, "--version"):
+        if not args or args[0] not in (*self.commands, *_HELP_OPTIONS, "--version"):
             args = ["check", *args]
         return super().parse_args(ctx, args)
 
@@ -35,7 +36,7 @@ class _DefaultGroup(click.Group):
             sys.exit(_INTERRUPTED)
 
     def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        formatter.write_usage(ctx.command_path, "[OPTIONS] TARGET...")
+        formatter.write_usage(ctx.command_path, "[OPTIONS] [TARGET]...")
         formatter.write_usage(ctx.command_path, "COMMAND [ARGS]...", prefix="   or: ")
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -50,7 +51,7 @@ class _DefaultGroup(click.Group):
 @click.group(
     "dpcheck",
     cls=_DefaultGroup,
-    commands=[check, epsilon, fix, noise, rule],
+    commands=[check, epsilon, fix, init, noise, rule],
     help=check.help,
     context_settings={"help_option_names": _HELP_OPTIONS, "max_content_width": 100},
 )

@@ -1,120 +1,118 @@
-"""`dpcheck TARGET...`"""
+"""`dpcheck [TARGET]...`"""
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from dpcheck.commands.options import target_options
-from dpcheck.errors import CannotCheckError
-from dpcheck.loading.inputs import InputSpec
-from dpcheck.loading.targets import Target
-from dpcheck.reporting.findings import Report
-from dpcheck.reporting.outcomes import Outcome, exit_code
+from dpcheck.commands.output import Output, Refusal, output_options
+from dpcheck.config import ConfigError
+from dpcheck.reporting.outcomes import exit_code
 from dpcheck.reporting.progress import ProgressLine
-from dpcheck.subject import ENGINE_NAMES, Options, Subject
+from dpcheck.reporting.text import count, display_path, one_line, printable
+from dpcheck.subject import ENGINE_NAMES, Options
 
-# Each costs seconds, which every target would otherwise pay. Any optimizer imports `torch._dynamo`.
-_SHARED_IMPORTS = ("torch", "dpcheck.loading.subjects", "dpcheck.checking", "opacus", "torch._dynamo")
+if TYPE_CHECKING:
+    from dpcheck.config.schema import Layer
 
 
+# An option that has a key in the configuration has no default here, so that only a given one beats the key.
 @click.command(short_help="Check models. This is the default command.")
-@click.argument("targets", metavar="TARGET...", nargs=-1, required=True)
+@click.argument("targets", metavar="[TARGET]...", nargs=-1)
 @click.option(
     "--engine",
     type=click.Choice(ENGINE_NAMES),
-    default=Options().engine,
-    show_default=True,
-    help="The engine whose verdict decides the exit code.",
+    help=f"The engine whose verdict decides the exit code.  [default: {Options().engine}]",
 )
 @target_options
 @click.option(
-    "--output-format",
-    type=click.Choice(["full", "json"]),
-    default="full",
-    show_default=True,
-    help="A report for people, or one for programs.",
+    "--meta/--no-meta", default=None, help="Build the model without weights, and use the rules alone."
 )
+@click.option("--trust-remote-code", is_flag=True, help="Let an hf: model run the code that comes with it.")
+@click.option(
+    "--max-ops",
+    type=int,
+    metavar="N",
+    help=f"Refuse a forward pass with more ops than this.  [default: {Options().max_ops}]",
+)
+@click.option(
+    "--select", metavar="CODES", multiple=True, help="Report only these codes or prefixes: DP1,DP203."
+)
+@click.option("--ignore", metavar="CODES", multiple=True, help="Do not report these codes or prefixes.")
+@click.option("--baseline", metavar="FILE", help="Report only the findings that this file does not hold.")
+@click.option("--update-baseline", is_flag=True, help="Write the present findings to the baseline.")
+@click.option("--strict/--no-strict", default=None, help="Fail on warnings too.")
+@click.option(
+    "--exit-zero", is_flag=True, help="Exit 0 on faults. A target that is not checked still exits 2."
+)
+@click.option("--timeout", type=float, metavar="SECONDS", help="Give up on a target after this long.")
+@click.option("-j", "--jobs", type=int, metavar="N", help="Check this many targets at once.  [default: 1]")
+@click.option(
+    "--config",
+    metavar="FILE|SETTING",
+    multiple=True,
+    help="A TOML file to use instead of the nearest pyproject.toml, or one 'KEY = VALUE' that beats it.",
+)
+@click.option("--isolated", is_flag=True, help="Ignore every configuration file.")
+@output_options
 def check(
     targets: tuple[str, ...],
-    engine: str,
-    inputs: tuple[InputSpec, ...],
-    loss: str | None,
-    batch_first: bool | None,
-    loss_reduction: str | None,
-    output_format: str,
+    config: tuple[str, ...],
+    isolated: bool,
+    trust_remote_code: bool,
+    update_baseline: bool,
+    exit_zero: bool,
+    output: Output,
+    **settings: Any,
 ) -> None:
     """Find what breaks per-sample gradients in a PyTorch model before DP-SGD training.
 
-    Checking a file runs it. A TARGET is one of:
+    Checking a file runs it. With no TARGET, those in [tool.dpcheck] are checked. A TARGET is one of:
 
     \b
       model.py                 make_model(), or the file's one model or class
       'model.py:Net(depth=2)'  an expression in that file
       package.module:factory   the same, in an importable module
+      models/                  every file in it that defines make_model
+      hf:NAME_OR_FOLDER        a library's model; also timm:NAME, torchvision:NAME
 
     Exits 0 for a pass, 1 for a fault, and 2 if a target could not be checked.
     """
-    options = Options(engine=engine, batch_first=batch_first, loss_reduction=loss_reduction)
-    arriving = _check_each([Target(text, inputs, loss, options) for text in targets])
-    outcomes = _print_json(arriving) if output_format == "json" else _print_full(arriving, len(targets))
-    sys.exit(exit_code(outcomes))
+    from dpcheck.config.files import Configuration
+    from dpcheck.gate.plan import make_plan
+    from dpcheck.gate.running import Gate
 
-
-def _print_json(arriving: Iterator[Outcome]) -> list[Outcome]:
-    from dpcheck.reporting.json_format import json_text
-
-    outcomes = list(arriving)
-    click.echo(json_text(outcomes))
-    return outcomes
-
-
-def _print_full(arriving: Iterator[Outcome], targets: int) -> list[Outcome]:
-    from rich.console import Console
-
-    from dpcheck.reporting.terminal import TerminalReporter
-
-    reporter = TerminalReporter(Console(), targets)
-    outcomes = []
-    for outcome in arriving:
-        reporter.add(outcome)
-        outcomes.append(outcome)
-    reporter.finish(outcomes)
-    return outcomes
-
-
-def _check_each(targets: Sequence[Target]) -> Iterator[Outcome]:
-    from dpcheck.isolation import preload
-
-    line = ProgressLine(sys.stderr)
     try:
-        if len(targets) > 1:
-            line.show("importing torch")
-            preload(_SHARED_IMPORTS)
-        for number, target in enumerate(targets, 1):
-            position = f"[{number}/{len(targets)}] " if len(targets) > 1 else ""
-            outcome = _check_one(target, line, f"{position}{target.text}: ")
-            line.clear()
-            yield outcome
-    finally:
-        line.clear()
+        configuration = Configuration(Path.cwd(), config, isolated)
+        plan = make_plan(targets, configuration, _read_flags(settings), trust_remote_code)
+        gate = Gate(plan, updates_baseline=update_baseline, wants_outline=output.format == "html")
+        if output.file and os.path.realpath(output.file) in map(os.path.realpath, gate.baselines):
+            raise ConfigError("--output-file names the baseline, which the report would replace")
+        outcomes = output.write(gate.outcomes(ProgressLine(sys.stderr)), len(plan.checks))
+        for path, size in gate.write_baselines().items() if update_baseline else ():
+            click.echo(f"{printable(display_path(str(path)))} now holds {count(size, 'finding')}.", err=True)
+    except ConfigError as error:
+        raise Refusal(one_line(str(error))) from error
+    code = exit_code(outcomes)
+    sys.exit(0 if exit_zero and code == 1 else code)
 
 
-def _check_one(target: Target, line: ProgressLine, prefix: str) -> Outcome:
-    from dpcheck.loading.isolated import run_on_target
+def _read_flags(settings: dict[str, Any]) -> Layer:
+    """Check the flags as the keys of the same names are checked."""
+    from dpcheck.config.schema import KEYS, BadSetting
 
-    engine = target.options.engine
-    progress = (lambda phase: line.show(prefix + phase)) if line.enabled else None
-    try:
-        report = run_on_target(target, _check_subject, progress, imports=["dpcheck.checking"])
-    except CannotCheckError as error:
-        return Outcome(target=target.text, engine=engine, cause=str(error), place=error.place)
-    return Outcome(target=target.text, engine=engine, report=report)
-
-
-def _check_subject(subject: Subject, options: Options, progress: Callable[[str], None]) -> Report:
-    from dpcheck.checking import check_subject
-
-    return check_subject(subject, options, progress)
+    inputs = settings.pop("inputs")
+    layer = {"input": inputs} if inputs else {}
+    for name, value in settings.items():
+        key = name.replace("_", "-")
+        try:
+            if value is not None and value != ():
+                layer[key] = KEYS[key](list(value) if isinstance(value, tuple) else value, Path.cwd())
+        except BadSetting as error:
+            raise ConfigError(f"--{key}: {error}") from error
+    return layer

@@ -78,14 +78,14 @@ def test_batch_of_the_wrong_shape(project, dpcheck):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ((), "Usage: dpcheck [OPTIONS] TARGET..."),
-        (("--engine", "opacus"), "Missing argument"),
+        ((), "no target was given"),
+        (("--engine", "opacus"), "dpcheck init"),
         (("m.py", "--engine", "other"), "opacus-ghost"),
         (("m.py", "--input", "float32"), "one sample's type and shape"),
         (("rule", "DP99999"), "The nearest is DP"),
     ],
 )
-def test_usage_errors(dpcheck, arguments, cause):
+def test_usage_errors(project, dpcheck, arguments, cause):
     code, out, err = dpcheck(*arguments)
     assert (code, out) == (2, "")
     assert cause in err
@@ -93,7 +93,7 @@ def test_usage_errors(dpcheck, arguments, cause):
 
 def test_rules_are_listed_and_explained(dpcheck):
     code, out, _ = dpcheck("rule")
-    assert (code, [line.split()[0] for line in out.splitlines()]) == (0, list(catalogue()))
+    assert (code, [line.split()[0] for line in out.splitlines()]) == (0, [*catalogue(), "DP901", "DP902"])
     first = next(iter(catalogue().values()))
     code, out, _ = dpcheck("rule", first.code.lower())
     assert code == 0

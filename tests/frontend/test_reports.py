@@ -148,6 +148,7 @@ def test_json(report):
         ],
         "verdicts": {"opacus": {"errors": 1, "warnings": 2}, "opacus-ghost": {"errors": 0, "warnings": 1}},
         "assumptions": ["a loss was assumed"],
+        "hidden": {"ignored": 0, "suppressed": 0, "baselined": 0},
         "error": None,
         "error_place": None,
     }
