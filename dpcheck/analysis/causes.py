@@ -74,6 +74,9 @@ def find_causes(bench: Bench, runs: list[Run], *, mean: bool) -> Causes:
         else:
             causes.unproven = [op for op, influence in influences.items() if influence == "unknown"]
             causes.unproven += measured.run.coupling.routers
+            # What a mask selects has a size that Python can read, and pad the other samples to.
+            selections = (op for op in measured.run.trace.ops if op.name in ("index", "masked_select"))
+            causes.unproven += [op for op in selections if sums_a_selection(op)][:1]
     return causes
 
 

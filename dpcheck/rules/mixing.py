@@ -59,9 +59,7 @@ def samples_mix(facts: Facts, engine: Engine) -> Iterator[Fault]:
         last = causes.measured.run.trace.loss_op
         suspects = causes.unproven or ([last] if last else [])
         if causes.unproven:
-            message = (
-                "samples affect each other, most likely through values that are sorted or taken out here"
-            )
+            message = "samples affect each other, most likely through what is sorted, selected or read here"
         else:
             message = "a sample's gradient depends on the rest of its batch, or on its place in it"
         remedy = "compute each sample's loss from that sample alone, in the backward pass too"

@@ -116,7 +116,7 @@ def _later_pass_differs(
     bench: Bench, batch: Batch, variants: list[list[int] | None], saved: list[Write]
 ) -> bool:
     for training in (True, False):
-        losses = []
+        losses, buffers = [], []
         for rows in variants:
             bench.reset()
             before = values_in(bench.root, bench.loss_fn)
@@ -131,6 +131,9 @@ def _later_pass_differs(
                 bench.model.eval()
             torch.default_generator.manual_seed(0)
             losses.append(_forward(bench, batch, None))
+            buffers.append(list(map(copy_of, bench.root.buffers())))
+        if not all(all(map(same_value, buffers[0], other)) for other in buffers[1:]):
+            return True
         if training and None in losses:
             return True
         values = [loss for loss in losses if loss is not None]

@@ -283,6 +283,12 @@ case(
     model=stateful(lambda m, x: setattr(m, "kept", x.mean(0)), lambda m: 0.0 if m.training else m.kept),
     invisible=True,
 )
+case(
+    "kept, and saved by the next pass",
+    "DP302",
+    model=stateful(lambda m, x: (m.memory.add_(m.kept), setattr(m, "kept", x.mean(0)))),
+    invisible=True,
+)
 case("kept and never read", model=stateful(lambda m, x: setattr(m, "kept", x)), notes="DP302")
 case("counter", model=stateful(lambda m, x: m.memory.add_(1), lambda m: m.memory))
 case(
