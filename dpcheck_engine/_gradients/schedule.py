@@ -17,6 +17,8 @@ from dpcheck_engine._gradients.vectorised import Abandoned, run_together
 
 # Up to this many groups always run as groups. Beyond it, they must hold two samples on average.
 _FEW_GROUPS = 8
+# Values in all samples' convolution gradients together, beyond which a batch runs in two halves.
+_MANY_FILTER_VALUES = 1 << 24
 
 
 class Schedule:
@@ -40,7 +42,7 @@ class Schedule:
         start = len(self.norms)
         self.norms += [math.nan] * batch.size
         self.losses += [math.nan] * batch.size
-        pending = [list(range(batch.size))] if batch.size else []
+        pending = self._first_groups(batch.size)
         spare_groups = max(_FEW_GROUPS, batch.size // 2) - 1
         alone: list[int] = []
         while pending:
@@ -62,6 +64,14 @@ class Schedule:
             alone += [samples[i] for i in doubtful]
         for sample in sorted(alone):
             self.losses[start + sample], self.norms[start + sample] = self._run_alone(batch, sample)
+
+    def _first_groups(self, size: int) -> list[list[int]]:
+        """Convolutions keep about as much for their norms as for the backward pass, so they get halves."""
+        samples = list(range(size))
+        filters = sum(p.numel() for p in self._problem.parameters.values() if p.ndim > 3)
+        if size >= 8 and filters * size > _MANY_FILTER_VALUES:
+            return [samples[size // 2 :], samples[: size // 2]]
+        return [samples] if samples else []
 
     def _run_alone(self, batch: Batch, sample: int) -> tuple[float, float]:
         try:

@@ -17,6 +17,7 @@ from dpcheck_engine._gradients.rules import (  # noqa: F401
     layer_norm,
     linear,
     nll_loss,
+    pooling,
     reads,
     sparse,
 )

@@ -17,7 +17,9 @@ from dpcheck_engine._gradients.rules.registry import rule
 from dpcheck_engine._torch import aten
 
 # Below this, a grouped convolution's cost for each group outweighs that of unfolding.
-_FEW_POSITIONS = 64
+_FEW_POSITIONS = 16
+# Kernels for weight gradients vectorise over the input's channels, and waste their width on this few.
+_FEW_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,15 @@ class Patches(Product):
     def dense(self) -> Tensor:
         found = self.multiplied_out(Patches.gram_factors)
         return found.unflatten(2, (*self.kernel, -1)).movedim(-1, 2)
+
+    def as_correlation(self) -> Tensor:
+        """Return the real gradients of single images, by sliding each output gradient over its input."""
+        images, filters = self.input[:, 0].transpose(0, 1), self.grad.flatten(0, 2).unsqueeze(1)
+        rank, count = len(self.kernel), len(self.grad)
+        geometry = self.dilation, self.padding, self.stride, False, [0] * rank, count
+        found = aten.convolution(images, filters, None, *geometry)
+        found = found[(..., *map(slice, self.kernel))]
+        return found.unflatten(1, (count, -1)).movedim(0, 2).contiguous()
 
     def add_weighted(self, weights: Tensor, total: Tensor, *, overwrite: bool) -> None:
         # An accelerator's convolutions round to TF32 by default, which could pass the bound.
@@ -133,6 +144,8 @@ def _weight_gradient(group: Group, grad: Tensor, input: Tensor, weight: Tensor, 
             return group.defer([part], weight.shape, weight)
         if positions < _FEW_POSITIONS:
             return group.fresh(part.dense())
+        if part.input.shape[2] <= _FEW_CHANNELS and grad.is_cpu and grad.shape[1] == 1:
+            return group.fresh(part.as_correlation())
     return group.fresh(_as_groups(grad, input, weight, geometry))
 
 

@@ -1,0 +1,24 @@
+"""Max pooling."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpcheck_engine._gradients.per_sample import Group
+from dpcheck_engine._gradients.rules.registry import rule
+from dpcheck_engine._torch import aten
+
+# With fewer channels than this, a vector register stays partly empty and the copies do not pay.
+_ENOUGH_CHANNELS = 16
+
+
+@rule(aten.max_pool2d_with_indices.default)
+def max_pool(group: Group, op: Any, input: Tensor, *options: Any) -> Any:
+    """A CPU vectorises this over the channels only where they are last, which repays two copies."""
+    if not input.is_cpu or input.ndim != 4 or input.shape[1] < _ENOUGH_CHANNELS or not input.is_contiguous():
+        return NotImplemented
+    found = op(group.folded(input).contiguous(memory_format=torch.channels_last), *options)
+    return tuple(group.unfolded(each.contiguous()) for each in found)
