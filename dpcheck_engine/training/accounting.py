@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 INSTALL = "pip install 'dpcheck[train]'"
@@ -28,7 +28,8 @@ class Accountant:
     A schedule that changes the noise at every step then costs one composition a step.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, finest_grid: float = _FINEST_GRID) -> None:
+        self._finest_grid = finest_grid
         self._counts: Counter[Mechanism] = Counter()
         self._product: Any = None
         self._grid = 0.0
@@ -38,7 +39,7 @@ class Accountant:
         wanted = +Counter(counts)
         if not wanted:
             return 0.0
-        grid = _grid(wanted)
+        grid = max(_grid(wanted), self._finest_grid)
         if grid == math.inf:
             return math.inf
         if grid != self._grid or not self._counts <= wanted:
@@ -67,32 +68,40 @@ def epsilon_of(sample_rate: float, noise_multiplier: float, steps: int, delta: f
 @functools.lru_cache(maxsize=64)
 def noise_for(sample_rate: float, steps: int, epsilon: float, delta: float) -> float:
     """Return a noise multiplier that spends at most `epsilon`, and at least 99.9% of it where one does."""
-    too_little: tuple[float, float] | None = None
-    enough: tuple[float, float] | None = None
-    noise = 1.0
+    mechanism, noise = functools.partial(Mechanism, sample_rate), 1.0
+    # A coarse grid finds the neighbourhood in a tenth of the time. The fine one has the last word.
+    for grid in (10 * _FINEST_GRID, _FINEST_GRID):
+
+        def spend(noise: float, grid: float = grid) -> float:
+            return Accountant(grid).epsilon({mechanism(noise): steps}, mechanism(noise), delta)
+
+        noise, spent = _search(spend, noise, epsilon)
+    if spent > epsilon:
+        raise ValueError(
+            f"no noise multiplier up to {noise:g} reaches epsilon {epsilon!r} at delta {delta!r} "
+            f"in {steps} steps"
+        )
+    return noise
+
+
+def _search(spend: Callable[[float], float], noise: float, epsilon: float) -> tuple[float, float]:
+    """Return a noise multiplier and what it spends, which passes `epsilon` only at the end of the range."""
+    (least, most), aim, stride = _NOISE_RANGE, 0.9995 * epsilon, 1
+    too_little = enough = None
     while True:
-        spent = epsilon_of(sample_rate, noise, steps, delta)
-        if spent > epsilon:
-            too_little = (noise, spent)
-        elif spent >= 0.999 * epsilon or noise <= _NOISE_RANGE[0]:
-            return noise
-        else:
-            enough = (noise, spent)
-        if enough is None:
-            if noise >= _NOISE_RANGE[1]:
-                raise ValueError(
-                    f"no noise multiplier up to {_NOISE_RANGE[1]:g} reaches epsilon {epsilon!r} at delta "
-                    f"{delta!r} in {steps} steps"
-                )
-            noise = min(noise * min(max(spent / epsilon, 1.25), 16), _NOISE_RANGE[1])
-        elif too_little is None:
-            noise = max(noise * 0.7, _NOISE_RANGE[0])
+        spent = spend(noise)
+        if 0.999 * epsilon <= spent <= epsilon or noise == (most if spent > epsilon else least):
+            return noise, spent
+        too_little, enough = ((noise, spent), enough) if spent > epsilon else (too_little, (noise, spent))
+        if too_little is None or enough is None:
+            noise *= min(max(min(spent / aim, 16) ** stride, 0.7), 16)
+            stride = min(2 * stride, 128)
         elif enough[0] < 1.0002 * too_little[0]:
-            return enough[0]
+            return enough
         else:
-            noise = _between(too_little, enough, 0.9995 * epsilon)
+            noise = _between(too_little, enough, aim)
         # The number that a user copies into a script must be the one that was tried.
-        noise = float(f"{noise:.6g}")
+        noise = float(f"{min(max(noise, least), most):.6g}")
 
 
 def shown(epsilon: float) -> str:

@@ -45,7 +45,7 @@ def with_rows(collated: Any, count: int) -> Batch:
     return batch
 
 
-def layout(node: Any) -> Hashable:
+def layout(node: Any) -> tuple[Any, ...]:
     """Return a value that is equal for records or collated records that can be stacked as they are."""
     if isinstance(node, Tensor):
         return node.dtype, node.shape, node.device, node.requires_grad
@@ -53,7 +53,7 @@ def layout(node: Any) -> Hashable:
         return node.dtype, node.shape
     parts = _parts(node)
     if parts is None or (type(node) is list and not _holds_array(node)):
-        return type(node)
+        return (type(node),)
     return type(node), tuple((key, layout(part)) for key, part in parts.items())
 
 

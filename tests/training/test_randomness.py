@@ -1,0 +1,132 @@
+"""The stream, the sampler and the normals. Keys are fixed, so no test can fail by chance."""
+
+import math
+
+import pytest
+import torch
+
+from dpcheck_engine.training import noise, sampling
+from dpcheck_engine.training.noise import Normals, add_from_generator, scale_and_add_noise
+from dpcheck_engine.training.randomness import Keys, Stream, secret_torch_seed
+from dpcheck_engine.training.sampling import poisson_sample
+
+
+def stream(number=0):
+    return Stream(bytes([number]) * 32)
+
+
+def distance_from_normal(values):
+    """The Kolmogorov-Smirnov statistic, scaled so that chance passes 1.95 once in 1000."""
+    expected = torch.special.ndtr(values.double().sort().values)
+    return float((expected - torch.arange(len(values)) / len(values)).abs().max()) * math.sqrt(len(values))
+
+
+def test_the_stream_is_aes_256_of_a_counter():
+    # AES-256 of the zero block under the zero key, from NIST's known answers.
+    assert stream().read(16).hex() == "dc95c078a2408989ad48a21492842087"
+    whole, parts = stream().read(300_000), stream()
+    assert [*parts.integers(7, torch.uint8).tolist(), *parts.integers(299_993, torch.uint8).tolist()] == [
+        *whole
+    ]
+
+
+def test_keys_repeat_only_for_the_same_seed_rank_purpose_and_step():
+    assert Keys(None, 0).key("noise", 0) != Keys(None, 0).key("noise", 0)
+    assert Keys(1, 0).key("noise", 0) == Keys(1, 0).key("noise", 0)
+    keys = {Keys(s, r).key(p, n) for s in (0, 1) for r in (0, 1) for p in ("noise", "sample") for n in (0, 1)}
+    assert len(keys) == 16
+
+
+def test_torch_gets_a_whole_secret_state_and_its_own_back():
+    before, seen = torch.get_rng_state(), []
+    for number in (0, 0, 1):
+        with secret_torch_seed(stream(number), set()):
+            seen.append(torch.randn(20_000))
+    assert torch.equal(torch.get_rng_state(), before)
+    assert torch.equal(seen[0], seen[1])
+    assert (seen[0] != seen[2]).all()
+    assert distance_from_normal(seen[0]) < 1.95
+
+
+@pytest.mark.parametrize(("taken", "of"), [(1, 2), (1, 3), (1, 256), (1, 1000), (3, 70_000), (999, 1000)])
+def test_the_rate_is_exact_also_below_one_digit(taken, of):
+    count, rate = (4_000_000 if taken / of < 0.01 else 400_000), taken / of
+    sample = poisson_sample(stream(), range(count), taken, of)
+    assert abs(len(sample) - count * rate) < 4 * math.sqrt(count * rate * (1 - rate))
+    assert sample == sorted(set(sample))
+
+
+def test_records_are_taken_evenly_and_independently(monkeypatch):
+    monkeypatch.setattr(sampling, "_CHUNK", 16)
+    source, draws, size, rate = stream(), 3000, 40, 0.3
+    taken = torch.zeros(draws, size)
+    for row in taken:
+        row[poisson_sample(source, range(size), 12, size)] = 1
+    assert (taken.mean(0) - rate).abs().max() < 4 * math.sqrt(rate * (1 - rate) / draws)
+    assert (taken.T.corrcoef() - torch.eye(size)).abs().max() < 4.5 / math.sqrt(draws)
+    assert taken.sum(1).var() == pytest.approx(size * rate * (1 - rate), rel=0.1)
+
+
+def test_a_share_yields_only_its_own_records():
+    assert poisson_sample(stream(), range(1, 10, 3), 10, 10) == [1, 4, 7]
+    assert {index % 3 for index in poisson_sample(stream(), range(1, 999, 3), 1, 2)} == {1}
+    assert poisson_sample(stream(), range(1, 1, 2), 1, 2) == []
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_normals_are_normal_and_independent(dtype):
+    values = torch.zeros(2_000_001, dtype=dtype)
+    scale_and_add_noise([values], 1.0, 1.0, stream(), on_host=False)
+    assert distance_from_normal(values[:500_000]) < 1.95
+    assert values.std() == pytest.approx(1, abs=0.002)
+    for beyond in (2, 3, 4):
+        expected = len(values) * math.erfc(beyond / math.sqrt(2))
+        assert abs(int((values.abs() > beyond).sum()) - expected) < 4 * math.sqrt(expected)
+    # The two values of a pair, and the same place in the next chunk.
+    pairs = noise._PAIRS_PER_THREAD * torch.get_num_threads()
+    for lag in (1, min(pairs, 500_000), min(2 * pairs, 500_000)):
+        for series in (values, values.square()):
+            assert torch.stack([series[lag:], series[:-lag]]).corrcoef()[0, 1].abs() < 0.004
+    assert torch.equal(values.float().to(dtype), values) == (dtype == torch.float32)
+
+
+class SmallestIntegers(Stream):
+    """Gives every pair the least radius bits, which chance does once in 2**32."""
+
+    def integers(self, count, dtype):
+        values = super().integers(count, dtype)
+        values[: count // 2] = 0
+        return values
+
+
+def test_the_tail_goes_on_beyond_what_32_bits_reach():
+    first, second = Normals(SmallestIntegers(bytes(32)), 20_000, torch.float32).draw(1.0).double().view(2, -1)
+    # Half a squared radius is exponential, so its excess over any threshold is exponential again.
+    excess = (first.square() + second.square()) / 2 - 20 * math.log(2)
+    assert distance_from_normal(torch.special.ndtri(-torch.expm1(-excess))) < 1.95
+    assert torch.hypot(first, second).max() > 6.7
+
+
+def test_every_element_of_every_tensor_gets_its_own_noise():
+    shapes = [(), (0,), (3,), (70_001,), (5, 7), (1,)]
+    sums = [torch.full(shape, 8.0, dtype=torch.float64) for shape in shapes]
+    sums.append(torch.full((500,), 8 + 8j, dtype=torch.complex128))
+    scale_and_add_noise(sums, 0.25, 2.0, stream(), on_host=False)
+    values = torch.cat([(torch.view_as_real(t) if t.is_complex() else t).flatten() for t in sums])
+    assert len(values.unique()) == len(values)
+    assert distance_from_normal((values - 2) / 0.5) < 1.95
+
+
+def test_noise_from_a_devices_generator():
+    values = torch.full((200_000,), 8.0)
+    add_from_generator([values], 0.25, 0.5, stream().generator(torch.device("cpu")))
+    assert distance_from_normal((values - 2) / 0.5) < 1.95
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("on_host", [False, True])
+def test_noise_on_a_gpu(on_host):
+    values = torch.full((1_000_000,), 8.0, device="cuda")
+    scale_and_add_noise([values], 0.25, 2.0, stream(), on_host=on_host)
+    assert float(values.mean()) == pytest.approx(2, abs=0.005)
+    assert float(values.std()) == pytest.approx(0.5, rel=0.01)

@@ -1,0 +1,222 @@
+"""Datasets of every kind, and collation that keeps records apart."""
+
+import collections
+import dataclasses
+import os
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Subset, default_collate
+from training.support import build, clipped_sum, loss_fn, make_data, make_model, movement, singles, with_l2
+
+from dpcheck_engine.training.collation import collate_by_default, on_device
+from dpcheck_engine.training.randomness import Keys
+from dpcheck_engine.training.records import Draws, Records
+from dpcheck_engine.training.settings import Settings
+
+CPU = torch.device("cpu")
+Pair = collections.namedtuple("Pair", "x y")
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    x: object
+    y: object
+
+
+def drawn(dataset, **options):
+    settings = Settings(batch_size=len(dataset), max_grad_norm=1.0, noise_multiplier=1.0, **options)
+    return list(Draws(Records(dataset, settings), settings, Keys(None, 0), 1).batches(0, CPU))
+
+
+def sequences(*lengths):
+    return [torch.randn(length, 4) for length in lengths]
+
+
+def pad_to_longest(records):
+    return pad_sequence(records, batch_first=True)
+
+
+def unmasked_mean(model, batch):
+    return model(batch).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("record", "unpack"),
+    [
+        (lambda x, y: (x, int(y)), tuple),
+        (lambda x, y: [x, y], tuple),
+        (lambda x, y: (x.numpy(), np.int64(y)), tuple),
+        (lambda x, y: Pair(x, y), lambda b: (b.x, b.y)),
+        (lambda x, y: Record(x, y), lambda b: (b.x, b.y)),
+        (
+            lambda x, y: {"x": x.tolist(), "y": int(y), "id": f"r{y}", "tags": ["a"] * y, "note": None},
+            lambda b: (b["x"], b["y"]),
+        ),
+        (lambda x, y: {"x": x, "y": "a" * y}, lambda b: (b["x"], torch.tensor([len(t) for t in b["y"]]))),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:samples ran one at a time")
+def test_records_of_any_kind(record, unpack):
+    model, data = make_model(), make_data()
+    expected = clipped_sum(model, singles(data)) / 12
+    records = [record(*data[i]) for i in range(12)]
+    training = build(model, records, lambda model, batch: loss_fn(model, unpack(batch)))
+    torch.testing.assert_close(movement(training), expected)
+
+    sparse, sizes = build(model, records, lambda m, b: loss_fn(m, unpack(b)), batch_size=1, seed=0), []
+    for _ in range(8):
+        sparse.step()
+        sizes.append(sparse.not_private.batch_size)
+    assert 0 in sizes and sparse.steps == 8
+
+
+def test_what_default_collation_makes_of_lists():
+    record = {
+        "grid": [[1, 2], [3, 4]],
+        "ragged": [[1], [2, 3]],
+        "none": [],
+        "words": ["a"],
+        "mixed": [1, 0.5],
+    }
+    (batch,) = (on_device(each, CPU) for each in collate_by_default([record, record]))
+    assert batch["grid"].shape == (2, 2, 2) and batch["none"].shape == (2, 0)
+    assert batch["mixed"].dtype == torch.float32
+    assert (batch["ragged"], batch["words"]) == ([[[1], [2, 3]]] * 2, [["a"]] * 2)
+
+
+def test_a_range_with_a_collate_fn_that_looks_records_up():
+    model, data, calls = make_model(), make_data(), []
+    expected = clipped_sum(model, singles(data)) / 12
+    training = build(
+        model, range(12), collate_fn=lambda rows: calls.append(rows) or data[rows], collate_is_per_sample=True
+    )
+    calls.clear()
+    torch.testing.assert_close(movement(training), expected)
+    assert calls == [list(range(12))]
+
+
+@pytest.mark.parametrize("collate_fn", [None, pad_to_longest])
+def test_a_long_record_changes_no_other(collate_fn):
+    model, records = make_model(), sequences(2, 3, 2, 50, 3, 2)
+    expected = clipped_sum(model, [record[None] for record in records], unmasked_mean, 0.1) / 6
+    training = build(model, records, unmasked_mean, collate_fn=collate_fn, max_grad_norm=0.1)
+    torch.testing.assert_close(movement(training), expected)
+
+
+@pytest.mark.parametrize("collate_fn", [None, pad_to_longest])
+def test_equal_shapes_run_together_up_to_the_physical_size(collate_fn):
+    records = sequences(*[1, 2, 3] * 5)
+    assert sorted(b.shape[:2] for b in drawn(records, collate_fn=collate_fn)) == [(5, 1), (5, 2), (5, 3)]
+    batches = drawn(records, collate_fn=collate_fn, max_physical_batch_size=4)
+    assert sorted(map(len, batches)) == [1, 1, 1, 4, 4, 4]
+    assert sorted(row.tolist() for b in batches for row in b) == sorted(r.tolist() for r in records)
+
+
+def test_records_that_differ_in_dtype_or_structure_are_never_joined():
+    one = torch.ones(1, 2)
+    made = [{"x": one}, {"x": one.double()}, {"x": one, "mask": None}, collections.OrderedDict(x=one)]
+    assert len(drawn(range(4), collate_fn=lambda rows: made[rows[0]])) == 4
+
+
+def test_a_datasets_batched_reader_is_not_used():
+    class Padding(list):
+        def __getitems__(self, indices):
+            return list(pad_to_longest([self[i] for i in indices]))
+
+    assert {b.shape[1] for b in drawn(Subset(Padding(sequences(1, 5)), [0, 1]))} == {1, 5}
+
+
+@pytest.mark.parametrize("promised", [False, True])
+def test_a_record_may_not_become_several_rows(promised):
+    with pytest.raises(ValueError, match="each record needs exactly one"):
+        build(data=sequences(2, 2), collate_fn=torch.cat, collate_is_per_sample=promised)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "collate_fn", "message"),
+    [
+        (
+            (2, 2, 5),
+            pad_to_longest,
+            r"rows of shape \[5, 4\], and .* \[2, 4\] when the record is collated alone",
+        ),
+        ((2, 2, 2), lambda r: torch.stack(r) - torch.stack(r).mean(0), "`batch` changes with the other"),
+    ],
+)
+def test_a_false_promise_is_caught_at_set_up(lengths, collate_fn, message):
+    with pytest.raises(ValueError, match=message):
+        build(data=sequences(*lengths), collate_fn=collate_fn, collate_is_per_sample=True)
+
+
+def test_a_false_promise_about_shapes_is_caught_at_the_step_that_breaks_it():
+    records = sequences(2, 9, *[2] * 60)
+    training = build(data=records, loss=unmasked_mean, collate_fn=pad_to_longest, collate_is_per_sample=True)
+    with pytest.raises(ValueError, match=r"does not hold: `batch` is .* \[9, 4\]"):
+        training.step()
+    assert training.steps == 0
+
+
+def test_a_random_collate_fn_is_accepted_with_a_warning():
+    def jitter(records):
+        x, y = default_collate(records)
+        return x + torch.randn_like(x), y
+
+    with pytest.warns(UserWarning, match=r"checked only for the shape of batch\[0\]$"):
+        build(collate_fn=jitter, collate_is_per_sample=True)
+
+
+def test_a_dataset_that_changes_size_is_refused():
+    records = sequences(2, 2)
+    training = build(data=records, loss=unmasked_mean)
+    records.append(records[0])
+    with pytest.raises(ValueError, match="had 2 records and now has 3"):
+        training.step()
+
+
+def test_a_public_record_keeps_the_first_records_shape_from_the_penalty():
+    def penalised_if_long(model, batch):
+        penalty = model.weight.square().sum() * 100 if batch.shape[1] > 20 else 0
+        return unmasked_mean(model, batch) + penalty
+
+    model, records, options = nn.Linear(4, 2), sequences(50, 2, 2), {"public_record": torch.zeros(3, 4)}
+    assert movement(build(model, records, penalised_if_long, **options)).norm() <= 1.0
+
+
+class InWorkers:
+    def __init__(self, broken):
+        self.data, self.parent, self.broken = make_data(20), os.getpid(), broken
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        if self.broken.exists():
+            raise OSError("the disk is gone")
+        x, y = self.data[index]
+        return x, y, os.getpid() != self.parent
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:This process .* is multi-threaded")
+def test_workers_give_the_same_steps_and_survive_a_failure(tmp_path):
+    def loss(model, batch):
+        return with_l2(model, batch[:2]) + 1000 * batch[2].sum()
+
+    runs = []
+    for workers in (0, 2):
+        torch.manual_seed(0)
+        options = {"batch_size": 2, "max_physical_batch_size": 2, "num_workers": workers, "seed": 0}
+        runs.append(build(data=InWorkers(tmp_path / "broken"), loss=loss, noise_multiplier=0.1, **options))
+    (tmp_path / "broken").touch()
+    with pytest.raises(OSError, match="the disk is gone"):
+        runs[1].fit(steps=1, progress=False)
+    (tmp_path / "broken").unlink()
+    sizes = set()
+    for _ in range(25):
+        torch.testing.assert_close(*map(movement, runs))
+        sizes.add(runs[1].not_private.batch_size)
+        assert (runs[0].not_private.losses < 1000).all() and (runs[1].not_private.losses >= 1000).all()
+    assert 0 in sizes and max(sizes) > 2
