@@ -6,6 +6,7 @@ from dpcheck.fixing import fix
 from dpcheck.private import make_federated, make_private
 from dpcheck.reporting.findings import Finding, Place, Report
 from dpcheck.rewrites.results import CannotFixError, FixResult, Rewrite
+from dpcheck.watching.api import Watcher, watch
 
 __all__ = [
     "CannotCheckError",
@@ -16,9 +17,11 @@ __all__ = [
     "Place",
     "Report",
     "Rewrite",
+    "Watcher",
     "assert_ok",
     "check",
     "fix",
     "make_federated",
     "make_private",
+    "watch",
 ]

@@ -14,6 +14,7 @@ from dpcheck.commands.fix import fix
 from dpcheck.commands.init import init
 from dpcheck.commands.noise import noise
 from dpcheck.commands.rule import rule
+from dpcheck.commands.run import run
 
 _HELP_OPTIONS = ["-h", "--help"]
 # As shells report it. Click's own 1 would read as a fault in the model.
@@ -51,7 +52,7 @@ class _DefaultGroup(click.Group):
 @click.group(
     "dpcheck",
     cls=_DefaultGroup,
-    commands=[check, epsilon, fix, init, noise, rule],
+    commands=[check, epsilon, fix, init, noise, rule, run],
     help=check.help,
     context_settings={"help_option_names": _HELP_OPTIONS, "max_content_width": 100},
 )

@@ -24,6 +24,15 @@ RULES = {
     "unsupported": "DP401 DP402 DP403 DP404 DP405 DP406 DP407 DP408 DP409 DP410 DP411 DP602",
     "optimizer": "DP501 DP502 DP503",
     "fallback": "DP601",
+    "unprotected": "DP701 DP702 DP703",
+    "sensitivity": "DP711 DP712 DP713",
+    "lost-gradient": "DP721 DP722 DP723 DP724 DP725",
+    "trainable-set": "DP731 DP732 DP733 DP734 DP735",
+    "owner": "DP741",
+    "sampling": "DP751 DP752 DP753 DP754",
+    "accounting": "DP761 DP762 DP763 DP764",
+    "ranks": "DP771 DP772 DP773",
+    "no-engine": "DP781",
 }
 CHECK = "(model, batch, loss_fn, *, optimizer=None, engine='opacus', batch_first=None, loss_reduction=None)"
 
@@ -49,6 +58,7 @@ def test_rule_codes_keep_their_kinds():
     [
         (dpcheck.check, CHECK),
         (dpcheck.assert_ok, CHECK),
+        (dpcheck.watch, "(*, raise_on_error=True)"),
         (dpcheck_engine.clipped_gradients, "(model, batch, loss_fn, *, max_grad_norm)"),
     ],
 )
@@ -64,6 +74,7 @@ def test_signatures(function, expected):
             dpcheck.Finding,
             "code kind severity message file line place related effect help modules parameters",
         ),
+        (dpcheck.Watcher, "report"),
         (dpcheck.Place, "file line column end_line end_column label"),
         (dpcheck_engine.ClippedGradients, "sums penalty norms losses non_finite path reason source"),
     ],

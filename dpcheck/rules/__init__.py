@@ -11,6 +11,8 @@ from dpcheck.rules._rule import REGISTERED, Rule
 
 @functools.cache
 def catalogue() -> dict[str, Rule]:
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
+    """Return the rules for models and those for training loops, by code."""
+    for package in (__name__, "dpcheck.watching.rules"):
+        for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+            importlib.import_module(f"{package}.{module.name}")
     return dict(sorted(REGISTERED.items()))

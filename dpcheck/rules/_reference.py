@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dpcheck.rules import catalogue
+from dpcheck.rules._rule import LoopRule
 
 # What an example has, unless it defines its own.
 EXAMPLE_PRELUDE = """\
@@ -20,6 +21,43 @@ def loss_fn(model, batch):
     x, y = batch
     return F.cross_entropy(model(x), y)"""
 
+# What the example of a rule for loops, and its remedy, each start from.
+LOOP_PRELUDE = """\
+import tempfile
+
+import torch
+import torch.distributed as dist
+from opacus import GradSampleModule, PrivacyEngine
+from opacus.distributed import DifferentiallyPrivateDistributedDataParallel as DPDDP
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+dataset = TensorDataset(torch.randn(128, 6), torch.randint(3, (128,)))
+loader = DataLoader(dataset, batch_size=32)
+model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+criterion = nn.CrossEntropyLoss()
+engine = PrivacyEngine(accountant="rdp")
+
+def make_private(**options):
+    given = dict(module=model, optimizer=optimizer, data_loader=loader, criterion=criterion)
+    return engine.make_private(**(given | dict(noise_multiplier=1.0, max_grad_norm=1.0) | options))
+
+def train(model, optimizer, loader, criterion=criterion):
+    for x, y in loader:
+        optimizer.zero_grad()
+        criterion(model(x), y).backward()
+        optimizer.step()
+
+def on_two_ranks(function):
+    def run(rank, folder):
+        dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+        torch.manual_seed(rank)
+        function(rank)
+
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(run, args=(folder,), nprocs=2, start_method="fork")"""
+
 
 def reference() -> str:
     rules = catalogue().values()
@@ -35,7 +73,12 @@ def reference() -> str:
             "\n".join(["| Code | Kind | Fault |", "|---|---|---|", *rows]),
             "Each example is added to this file, and its remedy is added to the example:",
             f"```python\n{EXAMPLE_PRELUDE}\n```",
-            *(f"## {rule.code}\n\n{rule.explanation}" for rule in rules),
+            *(f"## {rule.code}\n\n{rule.explanation}" for rule in rules if not isinstance(rule, LoopRule)),
+            "## Rules for training loops",
+            "[`dpcheck run` and `dpcheck.watch()`](watching.md) apply these, besides the rules above. "
+            "Each example is added to this script, and its remedy takes the example's place:",
+            f"```python\n{LOOP_PRELUDE}\n```",
+            *(f"## {rule.code}\n\n{rule.explanation}" for rule in rules if isinstance(rule, LoopRule)),
         ]
     )
 

@@ -7,7 +7,7 @@ import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dpcheck.analysis.places import Location
 from dpcheck.engines import Engine
@@ -15,6 +15,7 @@ from dpcheck.reporting.findings import Finding, Severity
 
 if TYPE_CHECKING:
     from dpcheck.analysis.facts import Facts
+    from dpcheck.watching.loop import Loop
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Fault:
     parameters: Sequence[str] = ()
 
 
-Check = Callable[["Facts", Engine], Iterator[Fault]]
+Check = Callable[[Any, Any], Iterator[Fault]]
 
 
 @dataclass(frozen=True)
@@ -62,31 +63,52 @@ class Rule:
     def apply(self, facts: Facts, engine: Engine) -> Iterator[Finding]:
         if self.hooks_only and not engine.uses_hooks:
             return
-        for fault in self.check(facts, engine):
-            yield Finding(
-                code=self.code,
-                kind=self.kind,
-                severity=fault.severity,
-                message=fault.message,
-                place=fault.at.place,
-                related=fault.at.related,
-                effect=fault.effect,
-                help=fault.help,
-                modules=tuple(dict.fromkeys(fault.modules)),
-                parameters=tuple(dict.fromkeys(fault.parameters)),
-            )
+        yield from map(self.finding, self.check(facts, engine))
+
+    def finding(self, fault: Fault) -> Finding:
+        return Finding(
+            code=self.code,
+            kind=self.kind,
+            severity=fault.severity,
+            message=fault.message,
+            place=fault.at.place,
+            related=fault.at.related,
+            effect=fault.effect,
+            help=fault.help,
+            modules=tuple(dict.fromkeys(fault.modules)),
+            parameters=tuple(dict.fromkeys(fault.parameters)),
+        )
+
+
+@dataclass(frozen=True)
+class LoopRule(Rule):
+    """An invariant of a training loop. Its check takes the loop and one event, of one of these types."""
+
+    events: tuple[type, ...]
+
+    def apply(self, facts: Facts, engine: Engine) -> Iterator[Finding]:
+        """A model alone has no loop to find fault with."""
+        return iter(())
+
+    def judge(self, loop: Loop, event: object) -> Iterator[Finding]:
+        return map(self.finding, self.check(loop, event))
 
 
 REGISTERED: dict[str, Rule] = {}
 
 
+def _register(new: Rule) -> Check:
+    if new.code in REGISTERED:
+        raise ValueError(f"{new.name} and {REGISTERED[new.code].name} both have the code {new.code}")
+    REGISTERED[new.code] = new
+    return new.check
+
+
 def rule(
     code: str, *, kind: str, hooks_only: bool = False, last_resort: bool = False
 ) -> Callable[[Check], Check]:
-    def register(check: Check) -> Check:
-        if code in REGISTERED:
-            raise ValueError(f"{check.__name__} and {REGISTERED[code].name} both have the code {code}")
-        REGISTERED[code] = Rule(code, kind, check, hooks_only, last_resort)
-        return check
+    return lambda check: _register(Rule(code, kind, check, hooks_only, last_resort))
 
-    return register
+
+def loop_rule(code: str, *, kind: str, on: tuple[type, ...]) -> Callable[[Check], Check]:
+    return lambda check: _register(LoopRule(code, kind, check, False, False, on))

@@ -6,6 +6,7 @@ import pytest
 from dpcheck.checking import check_subject
 from dpcheck.rules import catalogue
 from dpcheck.rules._reference import EXAMPLE_PRELUDE, reference
+from dpcheck.rules._rule import LoopRule
 from dpcheck.subject import Options, Subject
 
 
@@ -24,7 +25,11 @@ def check_source(source, path):
     return check_subject(subject, Options(engine=engine[1] if engine else "opacus"))
 
 
-@pytest.mark.parametrize("rule", catalogue().values(), ids=lambda rule: rule.code)
+# The examples of the rules for loops are run by tests/watching/test_rule_examples.py.
+MODEL_RULES = [rule for rule in catalogue().values() if not isinstance(rule, LoopRule)]
+
+
+@pytest.mark.parametrize("rule", MODEL_RULES, ids=lambda rule: rule.code)
 def test_example_has_the_fault_and_its_remedy_does_not(rule, tmp_path):
     prose, example, instead = rule.sections
     assert prose and example and instead

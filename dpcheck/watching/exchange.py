@@ -1,0 +1,39 @@
+"""Lets processes compare fingerprints without waiting for each other: the second to arrive sees a clash."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import torch.distributed as dist
+
+from dpcheck.watching import internals
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def is_due(count: int) -> bool:
+    """Tell whether to compare at this count: always at first, then ever more rarely, so that little is kept."""
+    return count <= 64 or count % (1 << (count.bit_length() - 4)) == 0
+
+
+def first_among_ranks(key: str, value: object) -> str:
+    """Return the value of the first rank to offer one. No collective runs, so the script's keep their order."""
+    return internals.default_store().compare_set(f"dpcheck/{key}", "", str(value)).decode()
+
+
+def is_first_among_processes(folder: Path, key: str) -> bool:
+    try:
+        os.close(os.open(folder / f"{key}.claim", os.O_CREAT | os.O_EXCL))
+    except FileExistsError:
+        return False
+    except FileNotFoundError:
+        # The run that made the folder has ended, and with it the other processes' claims.
+        return True
+    return True

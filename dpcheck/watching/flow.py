@@ -1,0 +1,233 @@
+"""Carries labels through the tensor ops that the script runs between its module calls."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from dpcheck.watching import internals
+from dpcheck.watching.labels import NOTHING, Cut, Labels, Sample, joined
+from dpcheck.watching.sites import here
+from dpcheck.watching.tables import IdTable
+from dpcheck.watching.writes import How
+
+if TYPE_CHECKING:
+    from dpcheck.watching.loop import Loop
+
+_SIZES = {"__len__", "size", "shape", "numel", "nelement"}
+_PASSIVE = {
+    *("backward", "dim", "ndim", "dtype", "device", "requires_grad", "grad", "grad_fn", "is_leaf", "layout"),
+    *("is_sparse", "is_cuda", "is_floating_point", "is_complex", "stride", "untyped_storage", "__hash__"),
+    *("retain_grad", "share_memory_", "detach_", "_set_grad_enabled", "__repr__", "__format__", "__bool__"),
+}
+_CUTS = {"__getitem__", "index_select", "split", "chunk", "narrow", "tensor_split"}
+_READS_FIRST_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
+_AUGMENTED = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "pow", "floordiv", "mod")}
+_COPIES = {"copy_", "_foreach_copy_", "set data", "__setitem__"}
+_REPLACES = {
+    *(_COPIES - {"__setitem__"}),
+    *("set grad", "zero_", "_foreach_zero_", "fill_", "uniform_", "normal_", "constant_", "kaiming_uniform_"),
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def _classify(function: Any) -> tuple[str, str]:
+    name = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__"):
+        attribute = getattr(getattr(function, "__self__", None), "__name__", "")
+        name = attribute if name == "__get__" else f"set {attribute}"
+    if name in _SIZES:
+        return name, "size"
+    if name in ("requires_grad_", "set requires_grad"):
+        return name, "toggle"
+    if name in _PASSIVE:
+        return name, "passive"
+    if name in ("tolist", "numpy", "__array__"):
+        return name, "escape"
+    if name in _REPLACES or name in _COPIES or name in _AUGMENTED or (name[-1:] == "_" != name[-2:-1]):
+        return name, "write"
+    if name.endswith("_like") or name.startswith("new_"):
+        return name, "factory"
+    return name, "hook" if name == "register_hook" else "cut" if name in _CUTS else "op"
+
+
+def tensors_among(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list) and value and not isinstance(value[0], float):
+            found += tensors_among(value)
+    return found
+
+
+def _takes_rows(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if name != "__getitem__":
+        position = 1 if name in ("index_select", "narrow") else 2
+        return (args[position] if len(args) > position else kwargs.get("dim", 0)) == 0
+    index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+    if isinstance(index, slice):
+        return index.start is not None or index.stop is not None or index.step is not None
+    return isinstance(index, list | range) or getattr(index, "ndim", 0) == 1
+
+
+class Flow(TorchFunctionMode):
+    """Labels are kept by storage, so that a write shows through every view. Only cuts have their own."""
+
+    def __init__(self, loop: Loop) -> None:
+        super().__init__()
+        self._loop, self._session = loop, loop.session
+        self._by_storage: IdTable[Labels] = IdTable()
+        self._by_tensor: IdTable[Labels] = IdTable()
+        self._parameters: IdTable[weakref.ref[Tensor]] = IdTable()
+        # The frame of the stock optimizer's step that is running, whose many ops say nothing new.
+        self.stepping: FrameType | None = None
+
+    def labels(self, *tensors: Tensor | None) -> Labels:
+        found = NOTHING
+        for tensor in tensors:
+            if tensor is not None:
+                found = joined(found, self._by_storage.get(internals.storage_of(tensor)) or NOTHING)
+                found = joined(found, self._by_tensor.get(tensor) or NOTHING)
+        return found
+
+    def mark(self, tensor: Tensor, labels: Labels, *, replace: bool = False) -> None:
+        storage = internals.storage_of(tensor)
+        old = self._by_storage.get(storage) or NOTHING
+        new = labels if replace else joined(old, labels)
+        if new != old:
+            self._by_storage[storage] = new
+
+    def mark_only(self, tensor: Tensor, labels: Labels) -> None:
+        self._by_tensor[tensor] = labels
+
+    def spread(self, inputs: list[Tensor], labels: Labels, outputs: list[Tensor]) -> None:
+        shared = [internals.storage_of(tensor) for tensor in inputs]
+        for output in outputs:
+            storage = internals.storage_of(output)
+            if not any(storage is other for other in shared):
+                self.mark(output, labels)
+            elif not labels <= (self._by_storage.get(storage) or NOTHING):
+                self._by_tensor[output] = labels
+
+    def parameter_behind(self, tensor: Tensor) -> Tensor | None:
+        if isinstance(tensor, nn.Parameter):
+            return tensor
+        reference = self._parameters.get(internals.storage_of(tensor))
+        return reference() if reference else None
+
+    @contextlib.contextmanager
+    def blinded(self) -> Iterator[None]:
+        """Get out of the way: some of torch's kernels are chosen by whether any mode is active."""
+        self._session.thread.blind += 1
+        popped = internals.pop_if_on_top(self)
+        try:
+            yield
+        finally:
+            self._session.thread.blind -= 1
+            if popped:
+                internals.push_mode(self)
+
+    def is_following(self) -> bool:
+        thread = self._session.thread
+        if thread.blind or thread.quiet or not self._session.active or internals.in_functorch():
+            return False
+        if self.stepping is not None:
+            frame: FrameType | None = sys._getframe(1)
+            while frame is not None:
+                if frame is self.stepping:
+                    return False
+                frame = frame.f_back
+            # That step ended in an exception.
+            self.stepping = None
+        return True
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        name, kind = _classify(func)
+        if kind == "passive" or not self.is_following():
+            return func(*args, **kwargs)
+        if kind == "hook":
+            return func(*self._loop.writes.with_hook_watched(args), **kwargs)
+        if kind == "write" or kwargs.get("out") is not None:
+            return self._write(func, name, args, kwargs)
+        result = func(*args, **kwargs)
+        try:
+            self._follow(func, name, kind, args, kwargs, result)
+        except Exception as error:
+            self._session.failed(error)
+        return result
+
+    def _follow(self, func: Any, name: str, kind: str, args: Any, kwargs: Any, result: Any) -> None:
+        loop, inputs = self._loop, tensors_among([*args, *kwargs.values()])
+        if kind == "size":
+            loop.tape.note_size_read()
+            return
+        if kind == "toggle":
+            loop.history.note(inputs[0], "toggled")
+            return
+        labels = (
+            NOTHING if kind == "factory" else self.labels(*inputs[: 1 if name in _READS_FIRST_ONLY else None])
+        )
+        has_sample = any(isinstance(label, Sample) for label in labels)
+        if kind == "escape":
+            for label in labels:
+                if isinstance(label, Sample):
+                    label.escaped = True
+            return
+        outputs = tensors_among([result])
+        if inputs and isinstance(inputs[0], nn.Parameter):
+            self._parameters.setdefault(internals.storage_of(inputs[0]), weakref.ref(inputs[0]))
+        elif (
+            kind == "cut"
+            and not has_sample
+            and not inputs[0].requires_grad
+            and _takes_rows(name, args, kwargs)
+        ):
+            kept, site = frozenset(label for label in labels if not isinstance(label, Cut)), here()
+            for output in outputs:
+                self._by_tensor[output] = kept | {Cut(source=weakref.ref(inputs[0]), site=site)}
+            return
+        if labels:
+            self.spread(inputs, labels, outputs)
+        loop.tape.add_op(func, args, kwargs, result, outputs)
+
+    def _write(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+        written = next(
+            (w for w in (kwargs.get("out"), *args[:1], kwargs.get("tensor")) if w is not None), None
+        )
+        targets, changes, node = tensors_among([written]), [], None
+        with self._session.observing():
+            own = set(map(id, targets))
+            labels = self.labels(*(t for t in tensors_among([*args, *kwargs.values()]) if id(t) not in own))
+            if name == "set grad":
+                changes = [self._loop.writes.before_new_gradient(targets[0])]
+            elif name != "set data" or args[0] is not args[1]:
+                how: How = "copy" if name in _COPIES else "reset" if name in _REPLACES else "edit"
+                changes = [self._loop.writes.before(target, labels, how) for target in targets]
+            if not name.startswith("set "):
+                node = self._loop.tape.prepare_write(func, args, kwargs, targets)
+        result = func(*args, **kwargs)
+        with self._session.observing():
+            for target, change in zip(targets, changes, strict=False):
+                if name != "set grad":
+                    self.mark(target, change.labels, replace=name in _REPLACES and _fills_storage(target))
+                self._loop.writes.after(change)
+            self._loop.tape.finish_write(node, targets)
+        return result
+
+
+def _fills_storage(tensor: Tensor) -> bool:
+    storage = internals.storage_of(tensor)
+    return not isinstance(storage, torch.UntypedStorage) or tensor.nbytes >= storage.nbytes()

@@ -1,0 +1,155 @@
+"""The part of a tape that leads to the loss, and how its numbers follow the size of the batch."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from dpcheck.watching.inline.tape import Made, Node, Outside, Recording, map_leaves
+from dpcheck.watching.labels import Cut, Sample, of_type
+
+Formula = Callable[[int], float]
+
+
+def leaves_of(node: Node) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, node.arguments)
+    return found
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def ancestors(nodes: Sequence[Node]) -> list[Node]:
+    found, pending = set(nodes), list(nodes)
+    while pending:
+        for leaf in leaves_of(pending.pop()):
+            if isinstance(leaf, Made) and leaf.node not in found:
+                found.add(leaf.node)
+                pending.append(leaf.node)
+    return sorted(found, key=lambda node: node.time)
+
+
+@dataclass(eq=False)
+class Program:
+    recording: Recording
+    nodes: list[Node]
+    # The batch's tensors, with the axis that counts the samples.
+    fields: dict[Outside, int]
+    size: int
+    # For each number among the nodes' arguments, in order, its value at any size. Unset while not known.
+    formulas: list[Formula] | None = field(default=None)
+
+    @classmethod
+    def of(cls, recording: Recording, samples: Sequence[Sample]) -> Program:
+        nodes = ancestors([recording.loss.node]) if recording.loss else []
+        outside = [leaf for node in nodes for leaf in leaves_of(node) if isinstance(leaf, Outside)]
+        if any(leaf.tensor.grad_fn is not None for leaf in outside):
+            # What a model keeps in an attribute is made by its call, even if the call's result is unused.
+            nodes = ancestors([*nodes, *recording.calls[-1:]])
+            outside = [leaf for node in nodes for leaf in leaves_of(node) if isinstance(leaf, Outside)]
+        tables = [leaf for leaf in dict.fromkeys(outside) if _may_be_field(leaf.tensor)]
+        loaded = {sample for sample in samples if sample.origin == "loader"}
+        labelled = [
+            leaf for leaf in tables if (leaf.labels & loaded if loaded else of_type(Cut, leaf.labels))
+        ]
+        sizes = Counter(len(leaf.tensor) for leaf in labelled)
+        rows = samples[0].rows if samples else -1
+        if not labelled or any(rows in leaf.tensor.shape[:2] for leaf in labelled):
+            size = rows
+        else:
+            size = sizes.most_common(1)[0][0]
+        chosen = [
+            leaf
+            for leaf in (labelled if loaded else tables)
+            if size in leaf.tensor.shape[: 2 if loaded else 1]
+        ]
+        return cls(recording, nodes, {leaf: leaf.tensor.shape.index(size) for leaf in chosen}, size)
+
+    @property
+    def numbers(self) -> list[float]:
+        return [leaf for node in self.nodes for leaf in leaves_of(node) if _is_number(leaf)]
+
+    @property
+    def calls(self) -> list[Node]:
+        return [node for node in self.nodes if node.inputs]
+
+    @property
+    def has_appended_rows(self) -> bool:
+        """Tell whether rows that are not the batch's were joined to it before the model."""
+        owned: set[Node] = set()
+        for node in ancestors(self.calls):
+            tensors = [leaf for leaf in leaves_of(node) if isinstance(leaf, Made | Outside)]
+            reads = [
+                leaf.node in owned if isinstance(leaf, Made) else leaf in self.fields for leaf in tensors
+            ]
+            name = getattr(node.target, "__name__", "")
+            if any(reads) and not name.endswith("_like") and not name.startswith("new_"):
+                owned.add(node)
+                if name in ("cat", "concat", "concatenate", "vstack") and not all(reads):
+                    return all(self.size not in call.inputs[0].shape[:1] for call in self.calls)
+        return False
+
+    @property
+    def may_hold_its_size(self) -> bool:
+        """Tell whether any number may have been computed from the batch's size, as in `x.view(len(x), -1)`."""
+        if self.recording.reads_sizes:
+            return any(number not in (-1, 0, 1, 2) and number != -100 for number in self.numbers)
+        return any(_multiple(number, self.size) for number in self.numbers)
+
+    def keep_numbers(self) -> None:
+        self.formulas = [_line(number, 0) for number in self.numbers]
+
+    def guess_formulas(self) -> None:
+        self.formulas = [_multiple(number, self.size) or _line(number, 0) for number in self.numbers]
+
+    def fit_formulas(self, earlier: Program) -> None:
+        """Compare with the same loss on a batch of another size. A loop over the samples leaves them unset."""
+        if _outline(self) == _outline(earlier):
+            pairs = zip(earlier.numbers, self.numbers, strict=True)
+            self.formulas = [_through(earlier.size, old, self.size, new) for old, new in pairs]
+
+
+def _may_be_field(tensor: Tensor) -> bool:
+    return tensor.dim() > 0 and tensor.grad_fn is None and not isinstance(tensor, nn.Parameter)
+
+
+def _outline(program: Program) -> list[tuple[Any, int]]:
+    return [(node.frame, sum(map(_is_number, leaves_of(node)))) for node in program.nodes]
+
+
+def _line(offset: float, slope: float) -> Formula:
+    return lambda size: offset + slope * size if slope else offset
+
+
+def _is_whole(value: float) -> bool:
+    return 0.5 < value < 1e9 and math.isclose(value, round(value), rel_tol=1e-9)
+
+
+def _multiple(number: float, size: int) -> Formula | None:
+    if size > 0 and _is_whole(number / size):
+        return _line(0, round(number / size))
+    if size > 0 and number and _is_whole(1 / (number * size)) and round(1 / (number * size)) == 1:
+        return lambda other: 1 / other
+    return None
+
+
+def _through(one: int, old: float, other: int, new: float) -> Formula:
+    if old == new:
+        return _line(new, 0)
+    if isinstance(old, int) and isinstance(new, int):
+        slope, rest = divmod(new - old, other - one)
+        # Anything else, such as a half of the batch, can at least stay in proportion.
+        return _line(new - slope * other, slope) if not rest else lambda size: new * size // other
+    if math.isclose(old / one, new / other):
+        return _line(0, new / other)
+    if math.isclose(old * one, new * other):
+        return lambda size: new * other / size
+    # It changes from step to step for reasons of its own, as a schedule does.
+    return _line(new, 0)

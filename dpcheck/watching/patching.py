@@ -1,0 +1,71 @@
+"""Replaces attributes, now or when their module is imported, and puts them all back."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class Patches:
+    def __init__(self) -> None:
+        self.undo = contextlib.ExitStack()
+        self._waiting: dict[str, list[Callable[[], None]]] = {}
+        self._finding: set[str] = set()
+
+    def replace(self, owner: Any, name: str, value: Any) -> None:
+        if name in vars(owner):
+            self.undo.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self.undo.callback(delattr, owner, name)
+        setattr(owner, name, value)
+
+    def when_imported(self, name: str, install: Callable[[], None]) -> None:
+        if name in sys.modules:
+            install()
+            return
+        self._waiting.setdefault(name, []).append(install)
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+            self.undo.callback(self._stop_waiting)
+
+    def _stop_waiting(self) -> None:
+        self._waiting.clear()
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self._waiting or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding.discard(name)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Announcing(spec.loader, self._imported)  # type: ignore[assignment]
+        return spec
+
+    def _imported(self, name: str) -> None:
+        for install in self._waiting.pop(name, []):
+            install()
+
+
+class _Announcing:
+    """Stands in for a loader until the module runs, and says when it has."""
+
+    def __init__(self, loader: Any, announce: Callable[[str], None]) -> None:
+        self._loader, self._announce = loader, announce
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._loader
+        if module.__spec__ is not None:
+            module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._announce(module.__name__)

@@ -1,0 +1,99 @@
+"""Updates made from data without an engine, kept until it is known whether that data is private."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from dpcheck.tracing.sources import Stack
+from dpcheck.watching.events import Unprotected
+from dpcheck.watching.labels import NOTHING, TRAINED, Labels, Pass, RawUpdate, Sample, of_type, samples_in
+from dpcheck.watching.records import Records
+from dpcheck.watching.sites import here
+
+if TYPE_CHECKING:
+    from dpcheck.watching.loop import Loop
+
+_MOST_UPDATES, _MOST_LOOSE_RECORDS, _MOST_PRIVATE_SETS = 256, 4096, 256
+
+
+class RawUpdates:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self.private: list[Records] = []
+        self._updates: dict[object, RawUpdate] = {}
+
+    def is_private(self, records: Records) -> bool:
+        return any(records.overlaps(private) for private in self.private)
+
+    def declare_private(self, records: Records) -> None:
+        if records not in self.private and len(self.private) < _MOST_PRIVATE_SETS:
+            self.private.append(records)
+            for update in self._updates.values():
+                if update.during_private_training and update.records.overlaps(records):
+                    self._loop.emit(Unprotected(update))
+
+    def on_private_records(self) -> list[RawUpdate]:
+        return [update for update in self._updates.values() if self.is_private(update.records)]
+
+    def all(self) -> list[RawUpdate]:
+        return list(self._updates.values())
+
+    def record(self, parameters: list[Tensor], labels: Labels, optimizer: Any = None) -> Labels:
+        """Note that `parameters` move by values with these labels, and return the labels that this leaves."""
+        samples = samples_in(labels)
+        if not samples:
+            return NOTHING
+        site, passes = here(), of_type(Pass, labels)
+        found = set()
+        for sample in samples:
+            update = self._update_for(sample, site, parameters)
+            update.backward = next((each.site for each in passes if sample in each.samples), None)
+            update.optimizer_built = self._loop.history.site("built", optimizer)
+            if sample.rate is not None or (
+                update.during_private_training and self.is_private(sample.records)
+            ):
+                self._loop.emit(Unprotected(update))
+            if sample.rate is not None:
+                sample.excused = True
+            found.add(update)
+        return frozenset(found)
+
+    def _update_for(self, sample: Sample, site: Stack, parameters: list[Tensor]) -> RawUpdate:
+        loop, loose = self._loop, sample.origin == "whole"
+        during = loop.models.has_engine(parameters) or TRAINED in loop.flow.labels(*parameters)
+        # Tensors that are fed whole may be new at every step, so those of one line count as one set.
+        key = (site, during, None if loose else sample.records.digest)
+        update = self._updates.get(key)
+        if update is None:
+            update = RawUpdate(
+                records=sample.records,
+                site=site,
+                sample_site=sample.site,
+                backward=None,
+                optimizer_built=None,
+                parameters=[],
+                during_private_training=during,
+            )
+            if len(self._updates) < _MOST_UPDATES:
+                self._updates[key] = update
+        elif loose and update.records.size < _MOST_LOOSE_RECORDS and update.records is not sample.records:
+            update.records = update.records.joined(sample.records)
+        if not any(reference() is parameters[0] for reference in update.parameters):
+            alive = [reference for reference in update.parameters if reference() is not None]
+            update.parameters = [*alive[-7:], weakref.ref(parameters[0])]
+        return update
+
+    def find_in(self, tensors: Iterable[Tensor], site: Stack) -> None:
+        """Report the updates from private records that these weights and this state still carry."""
+        if self._updates:
+            for update in of_type(RawUpdate, self._loop.flow.labels(*tensors)):
+                if self.is_private(update.records):
+                    self._loop.emit(Unprotected(update, site))
+
+    def was_undone(self, update: RawUpdate) -> bool:
+        parameters = [reference() for reference in update.parameters]
+        return all(p is not None and update not in self._loop.flow.labels(p) for p in parameters)

@@ -1,0 +1,83 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from dpcheck.rules._rule import Fault, loop_rule
+from dpcheck.watching import syntax
+from dpcheck.watching.events import Release, Step
+from dpcheck.watching.labels import Pass
+from dpcheck.watching.rules._shared import TAKES_EFFECT
+from dpcheck.watching.sites import locate
+
+if TYPE_CHECKING:
+    from dpcheck.watching.loop import Loop
+
+
+@loop_rule("DP712", kind="sensitivity", on=(Step, Release))
+def accumulated_samples(loop: Loop, event: Step | Release) -> Iterator[Fault]:
+    """One step adds up several Poisson samples, or one sample several times.
+
+    A record that is in two of them is clipped twice, and moves the sum by twice the bound. `make_private`
+    raises an error at the second backward pass. To save memory, cut one sample into parts with
+    `BatchMemoryManager`.
+
+    Example:
+        model, optimizer, loader = make_private()
+        for number, (x, y) in enumerate(loader):
+            criterion(model(x), y).backward()
+            if number % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    Instead:
+        from opacus.utils.batch_memory_manager import BatchMemoryManager
+
+        model, optimizer, loader = make_private()
+        with BatchMemoryManager(data_loader=loader, max_physical_batch_size=8, optimizer=optimizer) as parts:
+            train(model, optimizer, parts)
+    """
+    step = event if isinstance(event, Step) else event.step
+    if step is None or any(each.stepped for each in step.passes):
+        return
+    if isinstance(event, Step):
+        refused = step.failed_in("capture_backprops_hook") and not step.wrapper.grad_accumulation_allowed
+        held = (
+            [p for p in step.trained.values() if isinstance(getattr(p, "grad_sample", None), list)]
+            if refused
+            else []
+        )
+        if held and len(step.passes) > 1:
+            yield _fault(
+                step.passes, step, "a second backward pass runs before the step", "Opacus raises an error"
+            )
+        return
+    twice = "a record can be clipped twice, and so move the sum by more than the bound"
+    if sum(sample.rate is not None for sample in event.samples) > 1:
+        yield _fault(event.passes, step, "this step adds up several Poisson samples", twice)
+    for sample in event.samples:
+        passes = [each for each in event.passes if sample in each.samples]
+        if len(passes) > 1 and 0 < sample.rows < sum(each.rows for each in passes) and not step.rows_edited:
+            # Parts of a sample may each have generated rows appended, but none is as large as the whole.
+            if sum(each.rows >= sample.rows for each in passes) > 1:
+                yield _fault(
+                    passes, step, "one sample goes through several backward passes in one step", twice
+                )
+
+
+def _fault(passes: list[Pass], step: Step, message: str, effect: str) -> Fault:
+    return Fault(
+        message,
+        locate(
+            (passes[-1].site, ""),
+            (passes[0].site, "an earlier pass"),
+            *(
+                (place, "the step is left out here")
+                for sample in passes[-1].samples[:1]
+                for place in syntax.skips(sample.site)
+            ),
+            (step.site, TAKES_EFFECT),
+        ),
+        effect,
+        "make one backward pass and one step for each sample, and use BatchMemoryManager to save memory",
+    )

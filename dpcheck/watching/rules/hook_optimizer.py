@@ -1,0 +1,59 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from dpcheck.reporting.text import count
+from dpcheck.rules._rule import Fault, loop_rule
+from dpcheck.watching.events import Step
+from dpcheck.watching.rules._shared import TAKES_EFFECT
+from dpcheck.watching.sites import locate
+
+if TYPE_CHECKING:
+    from dpcheck.watching.loop import Loop
+
+
+@loop_rule("DP773", kind="ranks", on=(Step,))
+def distributed_per_layer_hooks(loop: Loop, step: Step) -> Iterator[Fault]:
+    """`DistributedPerLayerOptimizer` clips before the per-sample gradients exist, or adds its result twice.
+
+    It works in each parameter's gradient hook. For any layer but the first, that runs before Opacus has
+    computed the layer's per-sample gradients, and crashes. Where it does run, it both stores its result in
+    `.grad` and returns it, so autograd doubles it. `make_private(clipping="per_layer")` uses
+    `SimpleDistributedPerLayerOptimizer`, which has neither fault.
+
+    Example:
+        from opacus.optimizers.ddp_perlayeroptimizer import DistributedPerLayerOptimizer
+
+        def run(rank):
+            options = dict(noise_multiplier=1.0, max_grad_norm=[1.0] * 4, expected_batch_size=16)
+            private_model = GradSampleModule(nn.parallel.DistributedDataParallel(model))
+            train(private_model, DistributedPerLayerOptimizer(optimizer, **options), loader)
+
+        on_two_ranks(run)
+
+    Instead:
+        def run(rank):
+            train(*make_private(module=DPDDP(model), clipping="per_layer", max_grad_norm=[1.0] * 4))
+
+        on_two_ranks(run)
+    """
+    if not hasattr(step.optimizer, "_ddp_per_layer_hook"):
+        return
+    at = locate((step.setup.site, ""), (step.site, TAKES_EFFECT))
+    remedy = "use SimpleDistributedPerLayerOptimizer, as make_private does"
+    if step.failed_in("_ddp_per_layer_hook"):
+        yield Fault(
+            "DistributedPerLayerOptimizer clips a layer before its per-sample gradients exist",
+            at,
+            "it crashes in the backward pass",
+            remedy,
+        )
+    elif step.error is None and (ranks := step.optimizer.world_size) != 2:
+        # It divides by the number of ranks as DDP does again, so with two the faults cancel.
+        yield Fault(
+            "DistributedPerLayerOptimizer applies the gradient at the wrong scale",
+            at,
+            f"with {count(ranks, 'rank')}, the update is {2 / ranks:.3g} times what it should be",
+            remedy,
+        )

@@ -1,0 +1,94 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from dpcheck.rules._rule import Fault, loop_rule
+from dpcheck.tracing.sources import Stack
+from dpcheck.watching.events import Step
+from dpcheck.watching.rules._shared import TAKES_EFFECT
+from dpcheck.watching.sites import locate
+
+if TYPE_CHECKING:
+    from dpcheck.watching.loop import Loop
+    from dpcheck.watching.models import Wrapped
+
+
+@loop_rule("DP725", kind="lost-gradient", on=(Step,))
+def no_per_sample_gradient(loop: Loop, step: Step) -> Iterator[Fault]:
+    """Opacus has no per-sample gradient to clip, because of what the loop did around the pass.
+
+    The model was left in eval mode or its hooks off; or a call with gradients on, such as an evaluation, had
+    no backward pass; or `zero_grad` came between the backward pass and the step; or there was no pass at all.
+
+    Example:
+        model, optimizer, loader = make_private()
+        model.eval()
+        train(model, optimizer, loader)
+
+    Instead:
+        model, optimizer, loader = make_private()
+        model.eval()
+        with torch.no_grad():
+            model(torch.randn(4, 6))
+        model.train()
+        train(model, optimizer, loader)
+    """
+    wrapper, wrapped, history = step.wrapper, step.wrapped, loop.history
+    if wrapped is None or step.root is None or wrapped.unmodelled or step.unhooked or step.frozen:
+        return
+    in_opacus = step.failed_in(
+        "capture_backprops_hook", "capture_activations_hook", "get_norm_sample", "pre_step"
+    )
+    if not in_opacus:
+        return
+    last, effect = wrapped.last_pass, "Opacus raises an error"
+    backward = (last.site if last else None, "the backward pass runs here")
+    waiting = [name for name, p in step.trained.items() if getattr(p, "_forward_counter", 0) > 0]
+    asleep = [
+        m for m in step.root.modules() if not m.training and any(p.requires_grad for p in m.parameters(False))
+    ]
+    if asleep:
+        at = locate((history.site("evaluated", wrapper), ""), backward, (step.site, TAKES_EFFECT))
+        yield Fault(
+            "the model is trained in eval mode, in which Opacus keeps no inputs",
+            at,
+            effect,
+            "call model.train() after evaluating",
+        )
+    elif not wrapper.hooks_enabled:
+        at = locate((history.site("toggled", wrapper), ""), backward, (step.site, TAKES_EFFECT))
+        yield Fault(
+            "the model is trained with Opacus's hooks off",
+            at,
+            effect,
+            "call enable_hooks() before the private pass",
+        )
+    elif waiting and (calls := _unmatched_calls(wrapped)):
+        at = locate(*((call, "or here") for call in calls), backward, (step.site, TAKES_EFFECT))
+        message = "the model is called with gradients on, and no backward pass follows"
+        yield Fault(
+            message,
+            at,
+            "Opacus waits for that pass, and raises an error",
+            "make such calls under torch.no_grad()",
+        )
+    elif step.failed_in("pre_step") and not step.passes and not waiting:
+        cleared = (
+            history.site("cleared", *step.optimizer.params[:1], after=last.time)
+            if last and not last.stepped
+            else None
+        )
+        message = (
+            "the gradients are cleared between the backward pass and the step"
+            if cleared
+            else "this step follows no backward pass"
+        )
+        at = locate((cleared, ""), (step.site, TAKES_EFFECT), backward)
+        yield Fault(
+            message, at, effect, "call zero_grad, backward and step in this order, for an empty batch too"
+        )
+
+
+def _unmatched_calls(wrapped: Wrapped) -> list[Stack]:
+    return list(dict.fromkeys(wrapped.forwards))[:-1] if len(set(wrapped.forwards)) > 1 else []

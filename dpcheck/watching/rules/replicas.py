@@ -1,0 +1,87 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from dpcheck.rules._rule import Fault, loop_rule
+from dpcheck.watching.events import Release
+from dpcheck.watching.rules._shared import TAKES_EFFECT
+from dpcheck.watching.sites import locate
+
+if TYPE_CHECKING:
+    from dpcheck.watching.loop import Loop
+
+
+@loop_rule("DP772", kind="ranks", on=(Release,))
+def replicas_disagree(loop: Loop, release: Release) -> Iterator[Fault]:
+    """The ranks do not train one model.
+
+    `make_private` chooses its distributed optimizer and sampler only if the model is wrapped for DDP first.
+    Otherwise each rank samples all the records and takes a step of its own. Replicas also part when their
+    first weights, learning rates or loaded checkpoints differ.
+
+    Example:
+        def run(rank):
+            private_model, optimizer, loader = make_private()
+            train(DPDDP(private_model), optimizer, loader)
+
+        on_two_ranks(run)
+
+    Instead:
+        def run(rank):
+            train(*make_private(module=DPDDP(model)))
+
+        on_two_ranks(run)
+    """
+    exchange, step, setup, history = loop.exchange, release.step, release.setup, loop.history
+    if step is None or exchange.world_size() == 1 or not exchange.is_due(setup.releases):
+        return
+    replicated, own = history.site("replicated", step.root), str(exchange.rank())
+    made_private = (setup.site, "the optimizer is made private here")
+    if not hasattr(release.owner, "world_size"):
+        records = release.records
+        shared = records is not None and exchange.first_among_ranks(f"records/{records.digest}", own) != own
+        if replicated or (shared and setup.releases == 1):
+            is_late = history.time("replicated", step.root) > setup.time
+            yield Fault(
+                "the model is wrapped for DDP after make_private"
+                if is_late
+                else "the ranks train on the same records with an optimizer for one process",
+                locate((replicated, ""), made_private, (release.site, TAKES_EFFECT)),
+                "each rank takes a step of its own, so the replicas part and the accountant misses the other ranks' releases",
+                "wrap the model in Opacus's DifferentiallyPrivateDistributedDataParallel before make_private",
+            )
+        return
+    for sample in release.samples:
+        if sample.drawn and not sample.drawn.is_shared_out and setup.releases == 1:
+            if exchange.first_among_ranks(f"records/{sample.records.digest}", own) != own:
+                at = locate(
+                    (sample.drawn.sampler_built, ""), made_private, (sample.site, "the sample is drawn here")
+                )
+                effect = "a record can be drawn by several ranks at once, and so move the sum by more than the bound"
+                yield Fault(
+                    "each rank samples all the records",
+                    at,
+                    effect,
+                    "build the DPDataLoader with distributed=True",
+                )
+    if step.wrapped and step.wrapped.unmodelled:
+        return
+    weights = str(loop.fingerprints.of_weights(release.parameters))
+    loop.distributed_releases += 1
+    if exchange.first_among_ranks(f"weights/{loop.distributed_releases}", weights) != weights:
+        yield Fault(
+            "the ranks' copies of the model differ",
+            locate(
+                (history.site("overwritten", *release.parameters), ""),
+                (
+                    history.site("built", release.owner.original_optimizer) if setup.releases > 1 else None,
+                    "the optimizer is built here",
+                ),
+                (replicated or (step.wrapped.site if step.wrapped else None), "the model is wrapped here"),
+                made_private,
+                (release.site, TAKES_EFFECT),
+            ),
+            "the ranks add up gradients of different models",
+            "start every rank from the same weights, and make every change to weights and settings on all of them",
+        )

@@ -1,0 +1,76 @@
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from dpcheck.rules._rule import Fault, loop_rule
+from dpcheck.watching.events import End, Unprotected
+from dpcheck.watching.labels import RawUpdate
+from dpcheck.watching.sites import Site, locate
+
+if TYPE_CHECKING:
+    from dpcheck.watching.loop import Loop
+
+
+@loop_rule("DP701", kind="unprotected", on=(Unprotected, End))
+def unprotected_update(loop: Loop, event: Unprotected | End) -> Iterator[Fault]:
+    """Weights are moved by private data without clipping and noise.
+
+    The usual causes are stepping the optimizer that Opacus wraps, or a second one; warm-up steps on the
+    private records; and writing a raw gradient into the weights, as SAM's ascent does. Resetting the weights
+    does not help while the optimizer's state remembers the steps. Steps on other records are public training.
+
+    Where the result never meets the private model, as with a baseline, this is a warning. Where it was
+    overwritten and its state dropped, it is a note.
+
+    Example:
+        train(model, optimizer, loader)
+        train(*make_private())
+
+    Instead:
+        public = TensorDataset(torch.randn(64, 6), torch.randint(3, (64,)))
+        train(model, optimizer, DataLoader(public, batch_size=32))
+        train(*make_private())
+    """
+    if isinstance(event, Unprotected):
+        yield _fault(event.update, event.entered)
+        return
+    updates = loop.raw_updates
+    reported = {finding.place for finding in loop.session.journal.findings if finding.code == "DP701"}
+    never_stepped = not loop.session.journal.private_steps and len(loop.models.setups) > 0
+    for update in updates.all():
+        fault = _fault(update, None)
+        if fault.at.place in reported:
+            continue
+        if never_stepped and update.during_private_training and not updates.private:
+            yield fault
+        elif updates.is_private(update.records) and updates.was_undone(update):
+            effect = "the weights were overwritten since, but epsilon covers nothing chosen by these steps"
+            yield dataclasses.replace(fault, severity="note", effect=effect)
+        elif updates.is_private(update.records):
+            effect = "epsilon does not cover these weights, or anything learned from them"
+            yield dataclasses.replace(fault, severity="warning", effect=effect)
+
+
+def _fault(update: RawUpdate, entered: Site) -> Fault:
+    by_optimizer = update.optimizer_built is not None
+    at = locate(
+        (update.site, ""),
+        (update.backward, "the raw gradient is computed here"),
+        (update.sample_site, "the private records are drawn here"),
+        (update.optimizer_built, "this optimizer neither clips nor adds noise"),
+        (entered, "the result enters private training here"),
+    )
+    if update.during_private_training and by_optimizer:
+        remedy = "step only the private optimizer, and give it every parameter that the private loss trains"
+    elif by_optimizer:
+        remedy = "warm up on public records, or make these steps private too"
+    else:
+        remedy = "move the weights only by gradients that the private step has noised"
+    return Fault(
+        f"{'this step' if by_optimizer else 'this write'} moves weights by private data, with no clipping and no noise",
+        at,
+        "one record can change the result without limit, and epsilon does not count it",
+        remedy,
+    )

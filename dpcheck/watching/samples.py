@@ -1,0 +1,113 @@
+"""Follows each sample from its loader, or from the tensor that it was cut from, to its step."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import deque
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from dpcheck.watching.events import Drawn, Setup, Sizes, Skipped
+from dpcheck.watching.labels import NOTHING, Cut, Epoch, Labels, Sample, of_type, samples_in
+from dpcheck.watching.records import Records
+from dpcheck.watching.sites import here
+
+if TYPE_CHECKING:
+    from dpcheck.watching.loop import Loop
+
+
+class _Latest(threading.local):
+    # The rate and size of the draw that a Poisson sampler has just made.
+    draw: tuple[float, int, Drawn] | None = None
+    delivered: Sample | None = None
+    # The labels of the last call of a model, whose result may be of a type that holds none.
+    fed: Labels = NOTHING
+
+
+class Samples:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self.latest = _Latest()
+        self.sizes: weakref.WeakKeyDictionary[Records, Sizes] = weakref.WeakKeyDictionary()
+        # Samples that ended an epoch of training and have had no step yet, as a prefetched one has not.
+        self._left_over: deque[Sample] = deque(maxlen=64)
+
+    def fed(self, inputs: list[Tensor], *, cuts_only: bool = False) -> Labels:
+        """Return the labels of a model's inputs, with a sample for rows that no loader delivered."""
+        flow, catalogue = self._loop.flow, self._loop.catalogue
+        labels = flow.labels(*inputs)
+        tables = [tensor for tensor in inputs if tensor.dim() and not tensor.requires_grad]
+        if of_type(Sample, labels) or not tables:
+            return labels
+        rows = max(tables, key=Tensor.numel)
+        cuts = of_type(Cut, flow.labels(rows))
+        if not cuts and cuts_only:
+            return labels
+        if not cuts:
+            cuts = [Cut(source=weakref.ref(rows), site=here())]
+            flow.mark_only(rows, frozenset(cuts))
+        cut = cuts[-1]
+        if cut.sample is None:
+            source = cut.source()
+            whole = source is None or source is rows or len(source) < len(rows)
+            records = catalogue.of(rows if whole else source)
+            cut.sample = Sample(
+                origin="whole" if whole else "cut", rows=len(rows), records=records, site=cut.site
+            )
+        elif cut.sample.plain_steps and cut.sample.content is None:
+            cut.sample.content = catalogue.of(rows)
+        return labels | {cut.sample}
+
+    def behind(self, labels: Labels) -> list[Sample]:
+        """Return the samples of a loss, allowing for a batch that went through Python or another thread."""
+        samples, delivered = samples_in(labels), self.latest.delivered
+        untraced = delivered is not None and (
+            (delivered.escaped and not delivered.excused)
+            or threading.current_thread() is not self._loop.thread
+        )
+        if delivered is not None and untraced and all(sample.origin != "loader" for sample in samples):
+            return [delivered]
+        return samples
+
+    def private_among(self, samples: list[Sample], setup: Setup) -> list[Sample]:
+        """Leave out generated and public rows."""
+        poisson = [sample for sample in samples if sample.rate is not None]
+        known = [sample.records for sample in poisson] + ([setup.records] if setup.records else [])
+        if not known:
+            loaded = [sample for sample in samples if sample.origin != "whole"]
+            return loaded or samples[-1:]
+        return [s for s in samples if s.rate is not None or any(map(s.records.overlaps, known))]
+
+    def released(self, samples: list[Sample]) -> None:
+        """Report the samples that these have overtaken."""
+        for sample in samples:
+            sample.releases += 1
+        for sample in samples:
+            if sample.rate is None or sample.epoch is None:
+                continue
+            waiting, had_stepped = sample.epoch.waiting, sample.epoch.has_stepped
+            sample.epoch.has_stepped = True
+            while waiting and waiting[0].time <= sample.time:
+                earlier = waiting.popleft()
+                # A resumed run winds its loader forward, whatever the batches hold.
+                if had_stepped or not earlier.rows or earlier.differentiated:
+                    self._report(earlier)
+            self.report_left_over(before=sample.time)
+
+    def exhausted(self, epoch: Epoch) -> None:
+        if epoch.has_stepped:
+            self._left_over.extend(epoch.waiting)
+            epoch.waiting.clear()
+
+    def report_left_over(self, before: float = float("inf")) -> None:
+        while self._left_over and self._left_over[0].time < before:
+            sample = self._left_over.popleft()
+            # A run that has taken its number of steps may let its last loader run dry.
+            if before < float("inf") or not sample.rows:
+                self._report(sample)
+
+    def _report(self, sample: Sample) -> None:
+        if not sample.releases and not sample.excused:
+            self._loop.emit(Skipped(sample, sample.site))

@@ -1,0 +1,72 @@
+"""Has every new Python process below this one start a watcher, before it runs its first line."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import sys
+from pathlib import Path
+from types import TracebackType
+
+from dpcheck.watching.session import SETTINGS_VARIABLE, Session, Settings
+
+_OWN_FILES = os.path.dirname(__file__) + os.sep
+
+# Python imports the first `sitecustomize` on its path, so this one makes way for any that it hides.
+# A script may start other Pythons, which are too old for dpcheck or do not have it.
+_SITECUSTOMIZE = """\
+import importlib.util
+import os
+import sys
+
+sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+this = sys.modules.pop(__name__)
+if importlib.util.find_spec(__name__):
+    importlib.import_module(__name__)
+sys.modules.setdefault(__name__, this)
+
+if sys.version_info >= (3, 11) and os.environ.get({variable!r}):
+    sys.path.append({root!r})
+    try:
+        from dpcheck.watching.startup import watch_this_process
+    finally:
+        sys.path.pop()
+    watch_this_process()
+"""
+
+
+def environment_for(settings: Settings) -> dict[str, str]:
+    """Return the variables under which new processes are watched."""
+    folder = Path(settings.folder, "site")
+    folder.mkdir()
+    root = str(Path(__file__).parents[2])
+    source = _SITECUSTOMIZE.format(variable=SETTINGS_VARIABLE, root=root)
+    (folder / "sitecustomize.py").write_text(source, encoding="utf-8")
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return {SETTINGS_VARIABLE: settings.encoded(), "PYTHONPATH": path}
+
+
+def watch_this_process() -> None:
+    session = Session(Settings(**json.loads(os.environ[SETTINGS_VARIABLE])), is_whole_process=True)
+    session.start()
+    show = sys.excepthook
+
+    def show_crash(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        session.crashed(error)
+        trace = _without_own_frames(trace)
+        show(kind, error.with_traceback(trace), trace)
+
+    sys.excepthook = show_crash
+    atexit.register(lambda: session.finish(complete=not session.journal.crash))
+
+
+def _without_own_frames(trace: TracebackType | None) -> TracebackType | None:
+    steps = []
+    while trace is not None:
+        if not trace.tb_frame.f_code.co_filename.startswith(_OWN_FILES):
+            steps.append(trace)
+        trace = trace.tb_next
+    for step in reversed(steps):
+        trace = TracebackType(trace, step.tb_frame, step.tb_lasti, step.tb_lineno)
+    return trace
