@@ -35,7 +35,7 @@ def find_culprits(trace: Trace, findings: list[Finding], sites: Sites) -> list[C
             dataclasses.replace(place, label="") for place in (finding.place, *finding.related) if place
         ]
         written = {op for place in places for op in by_place.get(place, ())}
-        ops = _ops_of(finding, written, by_module)
+        ops = _ops_of(finding, written, by_module, sites)
         if not ops and trace.loss_op and _is_about_loss(finding):
             ops = {trace.loss_op}
         ordered = sorted(ops, key=lambda op: op.index)
@@ -50,11 +50,13 @@ def _is_about_loss(finding: Finding) -> bool:
     return finding.kind in ("normaliser", "reduction", "penalty")
 
 
-def _ops_of(finding: Finding, written: set[Op], by_module: dict[str, list[Op]]) -> set[Op]:
+def _ops_of(finding: Finding, written: set[Op], by_module: dict[str, list[Op]], sites: Sites) -> set[Op]:
     names = set(finding.parameters)
     reading = {op for op in written if state_read_by(op) & names}
     if reading and finding.kind in ("outside-use", "penalty"):
-        return reading
+        # With the rest of the same call, since the read itself is often just a transpose.
+        calls = {(op.call, sites.of(op)) for op in reading}
+        return {op for op in written if (op.call, sites.of(op)) in calls}
     ops: set[Op] = set()
     for path in finding.modules:
         within = by_module.get(path, [])

@@ -141,7 +141,7 @@ class _Folder:
         if len(stretches) <= _MOST:
             return stretches
         faults = [index for index, stretch in enumerate(stretches) if self.has_first(stretch)]
-        reach = max(_MOST // (2 * len(faults) + 2) - 1, 0)
+        reach = max(_MOST // (2 * len(faults) + 2) - 2, 0)
         near = {
             index + step for index in (0, *faults, len(stretches) - 1) for step in range(-reach, reach + 1)
         }

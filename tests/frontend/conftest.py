@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from dpcheck.cli import main
 from dpcheck.errors import CannotCheckError
 from dpcheck.loading.inputs import parse_inputs
 from dpcheck.loading.targets import Target
@@ -47,3 +48,18 @@ def project(tmp_path, monkeypatch):
         # A spec's text holds its file, or its folders if it is a package without one.
         if str(tmp_path) in repr(getattr(sys.modules[name], "__spec__", None)):
             del sys.modules[name]
+
+
+@pytest.fixture
+def dpcheck(capfd, monkeypatch):
+    """Run the command in this process, and return its exit code, stdout and stderr."""
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    for name in ("FORCE_COLOR", "NO_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(list(arguments), prog_name="dpcheck")
+        return stop.value.code, *capfd.readouterr()
+
+    return run

@@ -6,24 +6,10 @@ import sys
 
 import pytest
 
-from dpcheck.cli import main
 from dpcheck.rules import catalogue
 
 CLEAN = "model = nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 2))\n"
 MIXING = "model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))\n"
-
-
-@pytest.fixture
-def dpcheck(capfd, monkeypatch):
-    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    monkeypatch.delenv("FORCE_COLOR", raising=False)
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main(list(arguments), prog_name="dpcheck")
-        return stop.value.code, *capfd.readouterr()
-
-    return run
 
 
 def test_every_target_is_reported_and_the_worst_decides(project, dpcheck):

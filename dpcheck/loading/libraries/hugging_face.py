@@ -56,17 +56,33 @@ def recipe(name: str, target: Target) -> Recipe:
         raise CannotCheckError(
             f"no batch can be made for its input `{model.main_input_name}`. {_WRITE_A_FILE}"
         )
-    # --input replaces the whole batch, and without labels in it the model returns no loss.
-    has_labels = not target.inputs or any(
-        spec.name in ("labels", "start_positions") for spec in target.inputs
-    )
+    loss_fn, loss = _usual_loss(model, task, target)
     return Recipe(
         model=model,
         make_batch=functools.partial(_batch, model, task),
         batch=batches.INPUTS[model.main_input_name][1] if not target.inputs else "",
-        loss_fn=_own_loss if task.add_labels and has_labels else None,
-        loss="the model's own, `model(**batch).loss`",
+        loss_fn=loss_fn,
+        loss=loss,
     )
+
+
+def _usual_loss(model: Any, task: _Task, target: Target) -> tuple[Callable[..., Tensor] | None, str]:
+    # --input replaces the whole batch, and without labels in it the model returns no loss.
+    has_labels = any(spec.name in ("labels", "start_positions") for spec in target.inputs)
+    if task.add_labels and (has_labels or not target.inputs):
+        return _own_loss, "the model's own, `model(**batch).loss`"
+    if not target.inputs and model.main_input_name == "input_ids":
+        return _pooled_loss, "the mean square of its outputs, less padding, because it has no head"
+    return None, ""
+
+
+def _pooled_loss(model: Any, batch: batches.Fields) -> Tensor:
+    """Leave the padding out, as any head would. A loss that read it would be a fault of its own."""
+    decoding = {"decoder_input_ids": batch["input_ids"]} if model.config.is_encoder_decoder else {}
+    output, real = model(**batch, **decoding, return_dict=True), batch["attention_mask"]
+    loss = ((output.last_hidden_state.square().mean(2) * real).sum(1) / real.sum(1)).mean()
+    pooled = output.get("pooler_output")
+    return loss if pooled is None else loss + pooled.square().mean()
 
 
 def _own_loss(model: Any, batch: batches.Fields) -> Tensor:

@@ -14,7 +14,8 @@ from torch import Tensor
 Fields = dict[str, Tensor]
 
 _IGNORED_LABEL = -100
-_LENGTH, _TARGET_LENGTH = 16, 10
+# Short, because the marks of a trace take memory for every token even where the weights take none.
+_LENGTH, _TARGET_LENGTH = 8, 10
 _IMAGE_SIDE, _AUDIO_SAMPLES = 224, 16_000
 
 
@@ -36,7 +37,7 @@ def _sentences(config: Any, samples: int, longest: int) -> tuple[Tensor, Tensor]
     special = {token for role in ("pad", "bos", "eos") if (token := _token(config, role)) is not None}
     ordinary = torch.tensor([token for token in range(min(config.vocab_size, 5000)) if token not in special])
     tokens = ordinary[torch.randint(len(ordinary), (samples, longest))]
-    lengths = longest - (torch.arange(samples) * 3) % (longest - 2)
+    lengths = longest - torch.arange(samples) % (longest - 2)
     if (end := _token(config, "eos")) is not None:
         tokens[torch.arange(samples), lengths - 1] = end
     real = torch.arange(longest) < lengths[:, None]
