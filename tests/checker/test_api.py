@@ -3,9 +3,11 @@
 import collections
 import copy
 import dataclasses
+import gc
 import random
 import subprocess
 import sys
+import weakref
 
 import numpy
 import pytest
@@ -234,3 +236,12 @@ def test_the_measured_size_is_the_dropped_share():
     assert f"({dropped.norm() / whole.norm():.0%} of its length" in finding.effect
     assert finding.parameters == ("fc.weight",)
     assert "bundled engine (--engine dpcheck), which needs no change" in finding.help
+
+
+def test_a_check_keeps_nothing_alive():
+    model = mlp()
+    dpcheck.check(model, batch_of(4), lambda m, b: loss_fn(m, b) + m[0].weight.norm())
+    alive = weakref.ref(model[0])
+    del model
+    gc.collect()
+    assert alive() is None
