@@ -24,6 +24,10 @@ no_dispatch_modes = torch._C._DisableTorchDispatch
 _BATCH_NORMS = {aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm}
 # Their schemas do not declare that they return views.
 _UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
+# A random op draws nothing where one of these arguments is zero or False.
+_SWITCHES = {"dropout_p", "dropout", "train", "training"}
+# Where the state of a host generator keeps the Mersenne Twister's 624 words, each padded to 8 bytes.
+_TWISTER = slice(24, 24 + 624 * 8)
 _BATCHING_KEYS = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "FuncTorchVmapMode")
 _VMAP_NEEDS = (
     DispatchKey.FuncTorchDynamicLayerFrontMode,
@@ -58,6 +62,7 @@ class OpFacts:
     takes_out: bool = False
     pointwise: bool = False
     random: bool = False
+    switches: tuple[tuple[int, str, Any], ...] = ()
     batchable: bool = False
 
 
@@ -75,9 +80,43 @@ def facts_of(op: Any) -> OpFacts:
         # `equal` is tagged as pointwise, and gives one answer for all elements.
         pointwise=torch.Tag.pointwise in op.tags and torch.Tag.data_dependent_output not in op.tags,
         random=torch.Tag.nondeterministic_seeded in op.tags,
+        switches=tuple((i, a.name, a.default_value) for i, a in enumerate(arguments) if a.name in _SWITCHES),
         batchable=torch._C._dispatch_has_kernel(op.name())
         and any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in _BATCHING_KEYS),
     )
+
+
+def draws(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Tell whether a call takes random numbers."""
+    facts = facts_of(op)
+    return facts.random and all(
+        (args[i] if i < len(args) else kwargs.get(name, default)) != 0 for i, name, default in facts.switches
+    )
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type in ("cpu", "meta"):
+        return torch.default_generator
+    if device.type == "mps":
+        return torch.mps._get_default_mps_generator()
+    module = torch.get_device_module(device)
+    index = module.current_device() if device.index is None else device.index
+    return module.default_generators[index]
+
+
+def identity(generator: Any) -> int:
+    """Identify a generator, which reaches a dispatch mode in a new Python object each time."""
+    return generator._cdata
+
+
+def seed_fully(generator: torch.Generator, digest: Callable[[int], bytes]) -> None:
+    """Seed from as many bytes as a generator holds. `manual_seed` sets only 32 bits on the host."""
+    generator.manual_seed(int.from_bytes(digest(8)))
+    if generator.device.type == "cpu":
+        state = generator.get_state()
+        words = bytearray(digest(_TWISTER.stop - _TWISTER.start))
+        state[_TWISTER] = torch.frombuffer(words, dtype=torch.uint8)
+        generator.set_state(state)
 
 
 def is_cond(func: Any) -> bool:

@@ -98,6 +98,7 @@ def accumulate(
     schedule = Schedule(problem, rehearsal, totals)
     for batch in batches:
         schedule.run(Batch(batch))
+    problem.draws.finish()
 
     if schedule.reason:
         warnings.warn(f"samples ran one at a time: {schedule.reason}", LoopFallbackWarning, stacklevel=3)

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from dpcheck_engine import _torch
+from dpcheck_engine._gradients.draws import Draw, Draws, given_generator
 from dpcheck_engine._gradients.nested import map_tensors, tensors_in
 from dpcheck_engine._gradients.per_sample import Deferred, Group, PerSample, summary
 from dpcheck_engine._gradients.rules import run_op
+from dpcheck_engine._gradients.rules.generic import one_by_one
 from dpcheck_engine._gradients.state import State
 from dpcheck_engine._torch import aten
 
@@ -24,9 +26,9 @@ _NO_STORAGE = torch.UntypedStorage()
 
 
 class Batching(_torch.DispatchMode):
-    def __init__(self, group: Group, state: State) -> None:
+    def __init__(self, group: Group, state: State, draws: Draws) -> None:
         super().__init__()
-        self.group, self.state = group, state
+        self.group, self.state, self._draws = group, state, draws
         self._made_here: weakref.WeakSet[Any] = weakref.WeakSet()
         # Plain tensors into which data was written in place, with the memory that stands in for theirs.
         self._promoted: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
@@ -48,9 +50,14 @@ class Batching(_torch.DispatchMode):
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         facts = _torch.facts_of(op)
-        varies = facts.random
+        varies, draw = False, None
         for tensor in tensors_in(args, kwargs):
             varies |= isinstance(self.resolve(tensor), PerSample)
+        if facts.random and _torch.draws(op, args, kwargs):
+            draw = self._draws.begin(args, kwargs)
+            if draw is None and (varies or given_generator(args, kwargs) is None):
+                self.group.stop(f"{op} draws from a generator that the loss has seeded or chosen")
+            varies = draw is not None
         written = tensors_in(_torch.written_by(op, args, kwargs))
         for tensor in written:
             self._prepare_write(op, tensor, varies)
@@ -66,11 +73,23 @@ class Batching(_torch.DispatchMode):
             if facts.reshapes_in_place and args[0] is not given[0]:
                 self.group.stop(f"{op} reshapes in place a tensor that was filled in place")
         try:
-            result = run_op(self.group, op, args, kwargs)
+            result = self._draw(draw, op, args, kwargs) if draw else run_op(self.group, op, args, kwargs)
         except Exception as error:
             # One sample may be the cause, and a handler in the loss would then run for all of them.
             self.group.stop(f"{op} raises {summary(error)}")
         return given[0] if facts.writes and isinstance(result, Tensor) and facts.writes[0][0] == 0 else result
+
+    def _draw(self, draw: Draw, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        group, facts = self.group, _torch.facts_of(op)
+        if facts.takes_out:
+            group.stop(f"{op} has no per-sample form")
+        with draw:
+            rows = draw.together(
+                op, args, kwargs, group.rows(args[0]) if isinstance(args[0], Tensor) else None
+            )
+            if rows is None:
+                return one_by_one(group, op, args, kwargs, before=draw.seed)
+        return args[0] if facts.writes else map_tensors(group.fresh, rows)
 
     def _prepare_write(self, op: Any, tensor: Tensor, varies: bool) -> None:
         group, tensor = self.group, self.resolve(tensor)

@@ -19,9 +19,9 @@ def run_alone(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Return a sample's loss, and its gradient less the penalty."""
     state = problem.state
-    with problem.isolated():
+    with problem.isolated(), problem.draws.of_samples([index]):
         fields = batch.sample(index)
-        taint = Taint(state, fields, synthetic=False)
+        taint = Taint(state, problem.draws, fields, synthetic=False)
         with taint, Terms(taint) as tracker:
             loss = problem.loss(batch.build(fields))
         writes = state.changes()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from dpcheck_engine import _torch
 from dpcheck_engine._bounds import trainable
 from dpcheck_engine._gradients.backward import checked_loss, grads_set_aside
+from dpcheck_engine._gradients.draws import Draws
 from dpcheck_engine._gradients.state import State
 
 LossFn = Callable[[Any, Any], Tensor]
@@ -27,6 +28,7 @@ class Problem:
         self.model, self.loss_fn = model, loss_fn
         self.parameters = trainable(model)
         self.state = State(model, loss_fn)
+        self.draws = Draws(self.state.devices)
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:

@@ -6,8 +6,7 @@ passes, with other values, sizes and seeds, weed out what only looks data-free.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -138,10 +137,10 @@ class _Runner:
         with self.problem.isolated():
             for recipe in recipes:
                 fields = self.template.fill(recipe)
-                taint = Taint(state, fields, synthetic=True)
+                taint = Taint(state, self.problem.draws, fields, synthetic=True)
                 terms, loss = Terms(taint), None
                 try:
-                    with _seeded(recipe.seed, state.devices), taint, terms:
+                    with self.problem.draws.of_template(recipe.seed), taint, terms:
                         loss = self.problem.loss(self.template.batch.build(fields))
                 except Exception as error:
                     # A loss may reject made-up values. A fault of its own shows on the real samples.
@@ -171,22 +170,6 @@ class _Runner:
     def gradient(self, terms: list[Term]) -> dict[str, Tensor]:
         found = gradients(terms, self.problem.parameters, keep_graph=True)
         return {name: grad.to_dense() for name, grad in found.items()}
-
-
-@contextlib.contextmanager
-def _seeded(seed: int, devices: set[torch.device]) -> Iterator[None]:
-    """Fix the random numbers, and leave the user's streams where they were."""
-    modules = {d: torch.get_device_module(d) for d in devices if d.type not in ("cpu", "meta")}
-    host, saved = torch.get_rng_state(), {d: module.get_rng_state(d) for d, module in modules.items()}
-    try:
-        torch.default_generator.manual_seed(seed)
-        for device, module in modules.items():
-            module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
-        yield
-    finally:
-        torch.set_rng_state(host)
-        for device, module in modules.items():
-            module.set_rng_state(saved[device], device)
 
 
 def _differing(a: Mapping[str, Write], b: Mapping[str, Write]) -> set[str]:

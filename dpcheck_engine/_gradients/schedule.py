@@ -42,6 +42,7 @@ class Schedule:
         start = len(self.norms)
         self.norms += [math.nan] * batch.size
         self.losses += [math.nan] * batch.size
+        self._problem.draws.next_batch(batch.size)
         pending = self._first_groups(batch.size)
         spare_groups = max(_FEW_GROUPS, batch.size // 2) - 1
         alone: list[int] = []

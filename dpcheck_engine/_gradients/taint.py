@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from dpcheck_engine import _torch
-from dpcheck_engine._gradients.nested import tensors_in
+from dpcheck_engine._gradients.draws import Draws
+from dpcheck_engine._gradients.nested import map_tensors, tensors_in
 from dpcheck_engine._gradients.ranges import check_ranges
 from dpcheck_engine._gradients.state import State, tensors_held
 from dpcheck_engine._torch import aten
@@ -33,9 +34,9 @@ class Taint(_torch.DispatchMode):
         following: Whether marks still spread. The state is guarded either way.
     """
 
-    def __init__(self, state: State, fields: Sequence[Any], *, synthetic: bool) -> None:
+    def __init__(self, state: State, draws: Draws, fields: Sequence[Any], *, synthetic: bool) -> None:
         super().__init__()
-        self.state = state
+        self.state, self._draws = state, draws
         self.leaks: set[str] = set()
         self.following = True
         self._synthetic = synthetic
@@ -65,12 +66,22 @@ class Taint(_torch.DispatchMode):
                 self.leaks.update(names)
             if self._synthetic:
                 check_ranges(kind, args)
-            result = func(*args, **kwargs)
+            result = self._call(func, args, kwargs)
             if self.following and self._python_fields and kind in _FILLED_FROM_PYTHON and result.ndim:
                 level = max(level, MAYBE)
             if level:
                 self._mark(tensors_in(result, written), level)
             return result
+
+    def _call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not _torch.draws(op, args, kwargs) or (draw := self._draws.begin(args, kwargs)) is None:
+            return op(*args, **kwargs)
+        with draw:
+            rows = draw.together(op, args, kwargs, args[0][None] if isinstance(args[0], Tensor) else None)
+            if rows is None:
+                draw.seed(0)
+                return op(*args, **kwargs)
+        return args[0] if _torch.facts_of(op).writes else map_tensors(lambda t: t[0].clone(), rows)
 
     def _mark(self, tensors: list[Tensor], level: int) -> None:
         for tensor in tensors:

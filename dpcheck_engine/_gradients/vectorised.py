@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -46,7 +47,7 @@ def run_together(
     """Return the samples' losses, on the host, and their gradients less the penalty."""
     group = Group(len(samples))
     try:
-        with problem.isolated(), contextlib.closing(Batching(group, problem.state)) as batching:
+        with _pass(problem, group, samples) as batching:
             return _run(problem, rehearsal, batch, samples, batching)
     except (Exception, Stop) as error:
         # The loop decides whether this is the user's error, and raises it there if so.
@@ -57,6 +58,13 @@ def run_together(
     finally:
         group.running = False
     raise Abandoned(str(stop), stop.groups, source)
+
+
+@contextlib.contextmanager
+def _pass(problem: Problem, group: Group, samples: list[int]) -> Iterator[Batching]:
+    batching = Batching(group, problem.state, problem.draws)
+    with problem.isolated(), problem.draws.of_samples(samples), contextlib.closing(batching):
+        yield batching
 
 
 def _run(

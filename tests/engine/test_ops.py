@@ -110,5 +110,4 @@ def test_every_trusted_rule_has_a_case(monkeypatch):
     monkeypatch.setattr(rules, "by_torch_rule", record)
     for name in CASES:
         compare(name, (True, True))
-    random = {name for name in TRUSTED if name.startswith(("aten.rand", "aten.bernoulli"))}
-    assert TRUSTED - random - reached == set()
+    assert TRUSTED - reached == set()

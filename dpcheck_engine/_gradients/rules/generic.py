@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,19 +27,21 @@ def by_torch_rule(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> A
         return NotImplemented
     if writes and isinstance(result, Tensor):
         return args[0]
-    if _torch.facts_of(op).random and any(t.stride(0) == 0 for t in tensors_in(result)):
-        return NotImplemented  # It drew once for all samples.
     # A rule may hand back its input where the op itself makes a copy.
     taken = {_torch.memory_of(t) for t in (*inputs.values(), *tensors_in(args, kwargs))}
     return map_tensors(lambda t: group.fresh(t.clone() if _torch.memory_of(t) in taken else t), result)
 
 
-def one_by_one(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def one_by_one(
+    group: Group, op: Any, args: Any, kwargs: dict[str, Any], before: Callable[[int], None] | None = None
+) -> Any:
     written = [t for t in tensors_in(_torch.written_by(op, args, kwargs)) if isinstance(t, PerSample)]
 
     def call(index: int) -> Any:
         own = {id(t): _alone(t, index) for t in tensors_in(args, kwargs) if isinstance(t, PerSample)}
         own_args, own_kwargs = map_tensors(lambda t: own.get(id(t), t), (args, kwargs))
+        if before:
+            before(index)
         result = op(*own_args, **own_kwargs)
         if any(own[id(tensor)].shape != tensor.shape for tensor in written):
             group.stop(f"{op} resizes a tensor that depends on the sample")

@@ -12,11 +12,10 @@ from dpcheck_engine._gradients.nested import map_tensors, tensors_in
 from dpcheck_engine._gradients.per_sample import Group, PerSample
 from dpcheck_engine._torch import aten
 
-# Elementwise, though not tagged so. The random ones draw for each element, and so for each sample.
+# Elementwise, though not tagged so.
 ALSO_POINTWISE = {
     *(aten._to_copy.default, aten.copy_.default, aten.fill_.Scalar, aten.zero_.default),
     *(aten.empty_like.default, aten.zeros_like.default, aten.ones_like.default, aten.full_like.default),
-    *(aten.bernoulli_.float, aten.uniform_.default, aten.normal_.default, aten.native_dropout.default),
     *(aten.gelu.default, aten.gelu_backward.default, aten.threshold_backward.default, aten.hardswish.default),
     *(aten.elu_backward.default, aten.leaky_relu_backward.default, aten.softplus_backward.default),
     *(aten.hardsigmoid_backward.default, aten.hardswish_backward.default, aten.hardtanh_backward.default),

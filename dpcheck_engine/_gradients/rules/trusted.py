@@ -31,8 +31,6 @@ _NAMES = """
 
     _fft_c2c _fft_c2r _fft_r2c _prelu_kernel _prelu_kernel_backward glu glu_backward
     binary_cross_entropy binary_cross_entropy_backward native_batch_norm native_batch_norm_backward
-
-    bernoulli rand rand_like randint randn randn_like randperm
 """
 
 TRUSTED = frozenset(f"aten.{name}" for name in _NAMES.split())
