@@ -93,6 +93,12 @@ def test_nearest_file_with_the_table_governs_a_target(repository):
     assert plan("models/own/c.py")[0].selection.ignored == set()
 
 
+def test_example_in_the_manual(repository):
+    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    repository.write("pyproject.toml", header=manual.split("```toml\n")[1].partition("```")[0])
+    assert [engine for _, engine in engines(plan())] == ["opacus", "opacus", "opacus", "dpcheck", "opacus"]
+
+
 def test_config_and_isolated(repository):
     repository.write("ci/gate.toml", header='targets = ["../models/a.py"]\nengine = "opacus-ghost"')
     assert engines(plan(config=["ci/gate.toml"])) == [("models/a.py", "opacus-ghost")]
