@@ -60,6 +60,12 @@ def _of_rows(rows: Tensor, dtype: torch.dtype) -> Tensor:
 def _of_product(product: Product, rows: Rows | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     positions, height, width = product.sizes
     first = product.tensors()[0]
+    if rows is None and (in_turn := product.samples_in_turn(dtype)) is not None:
+        parts = [(_of_rows(gradients.flatten(1), dtype), scale) for gradients, scale in in_turn]
+        squares, scale = map(torch.cat, zip(*parts, strict=True))
+        # The weighted sum is computed anew, so it and these gradients may each be off by this much.
+        off = 2 * _dot_error(positions, torch.finfo(dtype)) * scale
+        return squares, off * (2 * squares.sqrt() + off) + height * width * torch.finfo(dtype).tiny
     copied = first.dtype != dtype or len(product.pieces()) > 1
     found = []
     for piece in chunks(len(first), positions * (positions + copied * (height + width)), first.device):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -87,6 +87,13 @@ class Product(Part):
     def gram_factors(self) -> tuple[Tensor, Tensor]:
         """Return the factors, with the second one's columns in whatever order is quickest."""
         return self.factors()
+
+    def samples_in_turn(self, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]] | None:
+        """Where that is quicker than Gram matrices, yield a few samples' real gradients at a time.
+
+        Each comes with a bound on the product of its factors' lengths, which bounds its rounding.
+        """
+        return None
 
     def pieces(self) -> list[slice]:
         """Return the runs of samples for which `factors` may be called at once."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from dpcheck_engine._gradients.norms import full_precision
 from dpcheck_engine._gradients.parts import Product, chunks, worth_deferring
@@ -20,6 +22,9 @@ from dpcheck_engine._torch import aten
 _FEW_POSITIONS = 16
 # Kernels for weight gradients vectorise over the input's channels, and waste their width on this few.
 _FEW_CHANNELS = 4
+# Those kernels pad a group's channels to a whole vector.
+_PADDED_CHANNELS = 32
+_SMALL_IMAGE = 64
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,33 @@ class Patches(Product):
         found = self.multiplied_out(Patches.gram_factors)
         return found.unflatten(2, (*self.kernel, -1)).movedim(-1, 2)
 
+    def samples_in_turn(self, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]] | None:
+        positions, height, width = self.sizes
+        if worth_deferring(2 * positions, height, width) or not self._has_exact_kernel():
+            return None
+
+        def measure(part: Patches) -> tuple[Tensor, Tensor]:
+            grad, input = part.grad.to(dtype), part.input.to(dtype)
+            like = grad.new_empty(height, input.shape[2], *self.kernel)
+            lengths = vector_norm(grad.flatten(1), dim=1) * vector_norm(input.flatten(1), dim=1)
+            # Each input value lies in at most this many windows.
+            overlap = math.prod(self.kernel)
+            return _wide_gradient(grad, input, like, self._geometry()), lengths * math.sqrt(overlap)
+
+        return (
+            measure(self.select(piece))
+            for piece in chunks(len(self.grad), 4 * height * width, self.grad.device)
+        )
+
+    def _geometry(self) -> list[Any]:
+        return [self.stride, self.padding, self.dilation, False, [0] * len(self.kernel), 1]
+
+    def _has_exact_kernel(self) -> bool:
+        # An accelerator's convolutions round to TF32 by default, which could pass the bound.
+        exact = self.grad.is_cpu and full_precision(torch.backends.mkldnn, "conv")
+        # A transposed convolution's output padding can leave room for windows that it does not have.
+        return exact and self._room() == self.grad.shape[3:]
+
     def as_correlation(self) -> Tensor:
         """Return the real gradients of single images, by sliding each output gradient over its input."""
         images, filters = self.input[:, 0].transpose(0, 1), self.grad.flatten(0, 2).unsqueeze(1)
@@ -71,16 +103,12 @@ class Patches(Product):
         return found.unflatten(1, (count, -1)).movedim(0, 2).contiguous()
 
     def add_weighted(self, weights: Tensor, total: Tensor, *, overwrite: bool) -> None:
-        # An accelerator's convolutions round to TF32 by default, which could pass the bound.
-        exact = total.is_cpu and full_precision(torch.backends.mkldnn, "conv")
-        # A transposed convolution's output padding can leave room for windows that it does not have.
-        if not exact or self._room() != self.grad.shape[3:]:
+        if not self._has_exact_kernel():
             super().add_weighted(weights, total, overwrite=overwrite)
             return
         grad = self.grad * weights.view(-1, *[1] * (self.grad.ndim - 1))
         sides = grad.flatten(0, 1), self.input.flatten(0, 1).to(grad.dtype)
-        geometry = self.stride, self.padding, self.dilation, False, [0] * len(self.kernel), 1
-        found = aten.convolution_backward(*sides, total, None, *geometry, [False, True, False])[1]
+        found = aten.convolution_backward(*sides, total, None, *self._geometry(), [False, True, False])[1]
         (total.copy_ if overwrite else total.add_)(found)
 
     def _room(self) -> tuple[int, ...]:
@@ -139,13 +167,21 @@ def _weight_gradient(group: Group, grad: Tensor, input: Tensor, weight: Tensor, 
         part = Patches(sides[0], sides[1], tuple(weight.shape[2:]), *steps)
         positions, height, width = part.sizes
         # Positions count twice, since Gram matrices need the input unfolded as well.
-        if group.defers and weight.is_floating_point() and worth_deferring(2 * positions, height, width):
+        cheap = worth_deferring(2 * positions, height, width)
+        # A small image's real gradient is larger than its factors, and is not kept once it is measured.
+        bulky = (
+            grad.is_cpu
+            and positions < _SMALL_IMAGE
+            and weight.numel() > 2 * (grad[0].numel() + input[0].numel())
+        )
+        if group.defers and weight.is_floating_point() and (cheap or bulky):
             group.borrow(grad, input)
             return group.defer([part], weight.shape, weight)
         if positions < _FEW_POSITIONS:
             return group.fresh(part.dense())
         if part.input.shape[2] <= _FEW_CHANNELS and grad.is_cpu and grad.shape[1] == 1:
-            return group.fresh(part.as_correlation())
+            pieces = chunks(len(grad), _PADDED_CHANNELS * input[0].numel(), grad.device)
+            return group.fresh(torch.cat([part.select(piece).as_correlation() for piece in pieces]))
     return group.fresh(_as_groups(grad, input, weight, geometry))
 
 
@@ -153,9 +189,13 @@ def _as_groups(grad: Tensor, input: Tensor, weight: Tensor, geometry: list[Any])
     """Return real per-sample gradients, by making each sample a group of one wide convolution."""
     found = weight.new_empty(len(grad), *weight.shape)
     for piece in chunks(len(grad), grad[0].numel() + input[0].numel() + weight.numel(), grad.device):
-        target = found[piece]
-        wide = [side[piece].transpose(0, 1).flatten(1, 2) for side in (grad, input)]
-        options = (*geometry[:-1], geometry[-1] * len(target), [False, True, False])
-        each = aten.convolution_backward(*wide, target.flatten(0, 1), None, *options)[1]
-        target.copy_(each.unflatten(0, target.shape[:2]))
+        found[piece] = _wide_gradient(grad[piece], input[piece], weight, geometry)
     return found
+
+
+def _wide_gradient(grad: Tensor, input: Tensor, weight: Tensor, geometry: list[Any]) -> Tensor:
+    wide = [side.transpose(0, 1).flatten(1, 2) for side in (grad, input)]
+    # Only this tensor's shape is read.
+    like = weight.new_empty(len(grad) * len(weight), *weight.shape[1:])
+    options = (*geometry[:-1], geometry[-1] * len(grad), [False, True, False])
+    return aten.convolution_backward(*wide, like, None, *options)[1].unflatten(0, (len(grad), -1))

@@ -1,0 +1,59 @@
+"""The routes that convolution and pooling take by shape."""
+
+import pytest
+import torch
+from torch import nn
+
+from dpcheck_engine import clipped_gradients
+from dpcheck_engine._gradients import parts, schedule
+
+
+def loss_fn(model, x):
+    return model(x).sin().mean()
+
+
+@pytest.mark.parametrize(
+    ("make_model", "shape"),
+    [
+        (lambda: nn.Conv2d(1, 5, (4, 3), (2, 3), (3, 1), (1, 2)), (1, 13, 14)),
+        (lambda: nn.Conv3d(3, 2, 2, 2), (3, 7, 7, 7)),
+        (lambda: nn.ConvTranspose2d(6, 2, 3, 2, output_padding=1), (6, 5, 5)),
+        (lambda: nn.Conv2d(16, 32, 4, 2), (16, 13, 13)),
+        (
+            lambda: nn.Sequential(nn.Conv2d(2, 16, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1, ceil_mode=True)),
+            (2, 8, 9),
+        ),
+    ],
+)
+@pytest.mark.parametrize("in_pieces", [False, True])
+def test_each_route_matches_the_loop(make_model, shape, in_pieces, monkeypatch):
+    if in_pieces:
+        monkeypatch.setattr(parts, "CHUNK", 1)
+        monkeypatch.setattr(schedule, "_MANY_FILTER_VALUES", 1)
+    torch.manual_seed(0)
+    model, x = make_model().double(), torch.randn(9, *shape).double()
+    each = [torch.autograd.grad(loss_fn(model, row[None]), list(model.parameters())) for row in x]
+    each = torch.stack([torch.cat([part.flatten() for part in gradient]) for gradient in each])
+    bound = float(each.norm(dim=1).median())
+
+    result = clipped_gradients(model, x, loss_fn, max_grad_norm=bound)
+
+    assert result.path == "vectorised"
+    torch.testing.assert_close(result.norms, each.norm(dim=1))
+    got = torch.cat([total.flatten() for total in result.sums.values()])
+    torch.testing.assert_close(got, (bound / each.norm(dim=1)).clamp(max=1) @ each)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("size", [1e1, 1e3, 1e5, 1e7])
+def test_a_small_image_whose_positions_cancel(seed, size):
+    torch.manual_seed(seed)
+    layer, direction = nn.Conv1d(16, 16, 4, bias=False), torch.randn(16)
+
+    def cancelling(model, x):
+        out = model(x)
+        return ((out[:, :, 0] - out[:, :, 5]) * direction).sum()
+
+    x = size * torch.randn(1, 16, 1) + torch.randn(1, 16, 12)
+    length = clipped_gradients(layer, x, cancelling, max_grad_norm=0.5).sums["weight"].double().norm()
+    assert 0.499 <= length <= 0.5
