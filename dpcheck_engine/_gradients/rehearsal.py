@@ -6,7 +6,7 @@ passes, with other values, sizes and seeds, weed out what only looks data-free.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -19,6 +19,8 @@ from dpcheck_engine._gradients.state import State, Write, same
 from dpcheck_engine._gradients.taint import Taint
 from dpcheck_engine._gradients.template import Recipe, Template
 from dpcheck_engine._gradients.terms import Term, Terms
+
+_Choice = Callable[[list[Term]], list[Term]]
 
 
 @dataclass
@@ -68,11 +70,12 @@ class _Pass:
     terms: list[Term]
     writes: dict[str, Write]
     with_data: set[str]
+    gradient: dict[str, Tensor]
 
 
 def rehearse(problem: Problem, template: Template) -> Rehearsal:
     runner = _Runner(problem, template)
-    accepted = runner.first_accepted(template.recipes())
+    accepted = runner.first_accepted(template.recipes(), wanted=list)
     if accepted is None:
         return Rehearsal(failure=runner.failure)
     recipe, first = accepted
@@ -81,7 +84,8 @@ def rehearse(problem: Problem, template: Template) -> Rehearsal:
 
     outline = (len(first.terms), sorted(first.writes), first.with_data)
     terms, dropped, unsteady = first.terms, set(first.with_data), set()
-    resized: list[_Pass] = []
+    resized: list[tuple[Recipe, _Pass]] = []
+    matched = len(terms)
     if template.steady != outline:
         for other, probe in filter(None, map(runner.first_accepted, template.other_values(recipe))):
             terms = _in_both(terms, probe.terms)
@@ -93,17 +97,19 @@ def rehearse(problem: Problem, template: Template) -> Rehearsal:
             terms = _in_both(terms, probe.terms)
             unsteady |= _differing(first.writes, probe.writes)
         if terms or first.writes.keys() - dropped:
-            resized = [p for _, p in filter(None, map(runner.first_accepted, template.other_sizes(recipe)))]
-        for probe in resized:
+            tried = (runner.first_accepted(sized, _among(terms)) for sized in template.other_sizes(recipe))
+            resized = list(filter(None, tried))
+        matched = len(terms)
+        for _, probe in resized:
             terms = _in_both(terms, probe.terms)
             by_size = _differing(first.writes, probe.writes)
             dropped |= by_size
             unsteady |= by_size
 
-    penalty = runner.gradient(terms)
+    penalty = first.gradient if len(terms) == len(first.terms) else runner.gradient(recipe, terms)
     # Terms are matched by value, and one that is zero may still have a gradient that a size scales.
-    for probe in resized if penalty else ():
-        again = runner.gradient(_in_both(probe.terms, terms))
+    for sized, probe in resized if penalty else ():
+        again = probe.gradient if len(terms) == matched else runner.gradient(sized, terms)
         if again.keys() != penalty.keys() or not all(_close(again[n], penalty[n]) for n in penalty):
             terms, penalty = [], {}
     # A term that is zero now, as in a warm-up, has not shown what scales it.
@@ -125,14 +131,19 @@ class _Runner:
         self.problem, self.template = problem, template
         self.failure: str | None = None
 
-    def first_accepted(self, recipes: Iterable[Recipe]) -> tuple[Recipe, _Pass] | None:
+    def first_accepted(
+        self, recipes: Iterable[Recipe], wanted: _Choice | None = None
+    ) -> tuple[Recipe, _Pass] | None:
         for recipe in recipes:
-            if (done := self.run(recipe)) is not None:
+            if (done := self.run(recipe, wanted=wanted)) is not None:
                 return recipe, done
         return None
 
-    def run(self, *recipes: Recipe) -> _Pass | None:
-        """Run each recipe from the state that the one before left, and describe the last."""
+    def run(self, *recipes: Recipe, wanted: _Choice | None = None) -> _Pass | None:
+        """Run each recipe from the state that the one before left, and describe the last.
+
+        The `wanted` terms are differentiated here, while the state is as their graph saw it.
+        """
         state = self.problem.state
         with self.problem.isolated():
             for recipe in recipes:
@@ -152,7 +163,14 @@ class _Runner:
                 if loss is None:
                     return None
             assert loss is not None
-            return _Pass(loss.detach().clone(), terms.of(loss), writes, with_data)
+            found = terms.of(loss)
+            taint.following, gradient = False, {}
+            if wanted and found:
+                with self.problem.draws.of_template(recipe.seed), taint, terms:
+                    gradient = gradients(wanted(found), self.problem.parameters)
+            values = [Term(value.detach().clone(), coefficient) for value, coefficient in found]
+            dense = {name: grad.to_dense() for name, grad in gradient.items()}
+            return _Pass(loss.detach().clone(), values, writes, with_data, dense)
 
     def read_later(self, names: set[str], recipe: Recipe, other: Recipe) -> set[str]:
         """Of attributes that are given data, name those that carry it into the next pass."""
@@ -167,9 +185,13 @@ class _Runner:
         # A list that only grows is a log, which no pass needs.
         return {n for n in carried & after_same.writes.keys() if type(after_same.writes[n].value) is not list}
 
-    def gradient(self, terms: list[Term]) -> dict[str, Tensor]:
-        found = gradients(terms, self.problem.parameters, keep_graph=True)
-        return {name: grad.to_dense() for name, grad in found.items()}
+    def gradient(self, recipe: Recipe, terms: list[Term]) -> dict[str, Tensor]:
+        done = self.run(recipe, wanted=_among(terms)) if terms else None
+        return done.gradient if done else {}
+
+
+def _among(terms: list[Term]) -> _Choice:
+    return lambda found: _in_both(found, terms)
 
 
 def _differing(a: Mapping[str, Write], b: Mapping[str, Write]) -> set[str]:

@@ -1,5 +1,7 @@
 """Which terms of a loss count as the penalty."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -172,3 +174,24 @@ def test_text_that_every_template_tokenises_alike_is_no_penalty():
     words = ["cat", "dog", "cat"]
     samples = [[word] for word in words]
     assert_matches_loop(make_model(), words, loss_fn, penalty=l2, samples=samples, path="loop")
+
+
+@pytest.mark.parametrize(
+    "name", ["added", "beside a term that a size scales", "beside a term that data switches on"]
+)
+@pytest.mark.parametrize("path", ["vectorised", "loop"])
+def test_penalty_sees_the_state_that_the_pass_wrote(name, path):
+    def loss_fn(model, batch):
+        model[0].weight.data.clamp_(-0.1, 0.1)
+        model.beta.add_(0.5)
+        return IS_L2[name](model, batch) + model.beta * model[3].weight.square().sum()
+
+    model, batch = make_model(), make_batch()
+    model.register_buffer("beta", torch.tensor(0.25))
+    written = copy.deepcopy(model)
+    written[0].weight.data.clamp_(-0.1, 0.1)
+    want = quietly(written, batch, lambda m, b: IS_L2[name](m, b) + 0.75 * m[3].weight.square().sum(), 1.0)
+    got = quietly(model, batch, looped(loss_fn) if path == "loop" else loss_fn, 1.0)
+    assert got.path == path
+    torch.testing.assert_close(got.penalty["0.weight"], 0.2 * written[0].weight)
+    torch.testing.assert_close((got.sums, got.penalty), (want.sums, want.penalty))
