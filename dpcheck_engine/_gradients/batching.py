@@ -19,6 +19,7 @@ from dpcheck_engine._gradients.per_sample import Deferred, Group, PerSample, sum
 from dpcheck_engine._gradients.rules import run_op
 from dpcheck_engine._gradients.rules.generic import one_by_one
 from dpcheck_engine._gradients.state import State
+from dpcheck_engine._gradients.taint import DATA, FREE
 from dpcheck_engine._torch import aten
 
 # What sparse tensors are filed under.
@@ -26,9 +27,13 @@ _NO_STORAGE = torch.UntypedStorage()
 
 
 class Batching(_torch.DispatchMode):
+    """Also serves as the `Marks` of its pass: a tensor holds data where it differs between samples."""
+
     def __init__(self, group: Group, state: State, draws: Draws) -> None:
         super().__init__()
         self.group, self.state, self._draws = group, state, draws
+        self.leaks: set[str] = set()
+        self.following = True
         self._made_here: weakref.WeakSet[Any] = weakref.WeakSet()
         # Plain tensors into which data was written in place, with the memory that stands in for theirs.
         self._promoted: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
@@ -43,6 +48,12 @@ class Batching(_torch.DispatchMode):
             layout = (tensor.shape, tensor.stride(), tensor.storage_offset())
             return self.group.wrap(self.group.spread(memory.view(tensor.dtype).as_strided(*layout)))
         return tensor
+
+    def level(self, tensor: Tensor) -> int:
+        if isinstance(tensor, PerSample):
+            return DATA
+        with _torch.no_function_modes():
+            return DATA if self._promoted and _storage(tensor) in self._promoted else FREE
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _torch.no_function_modes():

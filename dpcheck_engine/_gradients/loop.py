@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from dpcheck_engine._errors import StateLeakError
-from dpcheck_engine._gradients.backward import gradients
 from dpcheck_engine._gradients.batch import Batch
 from dpcheck_engine._gradients.problem import Problem
 from dpcheck_engine._gradients.rehearsal import Rehearsal, leaked
 from dpcheck_engine._gradients.taint import Taint
-from dpcheck_engine._gradients.terms import Terms
+from dpcheck_engine._gradients.terms import Terms, split_gradients
 
 
 def run_alone(
@@ -31,11 +29,7 @@ def run_alone(
         terms = tracker.of(loss)
         taint.following = False
         with taint, tracker:
-            data_free = gradients(terms, problem.parameters, keep_graph=True)
-            # The terms cancel exactly where they join the loss. Subtracted from the finished gradient,
-            # a large penalty would leave its rounding error in every sample.
-            seeded = [(loss, torch.ones_like(loss)), *((value, -weight) for value, weight in terms)]
-            found = gradients(seeded, problem.parameters)
+            found, data_free = split_gradients(loss, terms, problem.parameters)
         if leaks := (state.changes().keys() - writes.keys()) & state.registered:
             raise StateLeakError(leaks)
 

@@ -7,7 +7,8 @@ leaf, so the shadow's gradient is each term's coefficient, whatever the data is.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +16,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dpcheck_engine._gradients import eager
+from dpcheck_engine._gradients.backward import gradients
 from dpcheck_engine._gradients.nested import map_tensors, tensors_in
-from dpcheck_engine._gradients.taint import DATA, Taint
+from dpcheck_engine._gradients.state import State
+from dpcheck_engine._gradients.taint import DATA
 
 _SUMS = {"add", "radd", "iadd", "sub", "rsub", "isub", "subtract", "setitem"}
 _SUMS |= {"stack", "hstack", "cat", "concat", "concatenate"}
@@ -35,8 +38,30 @@ class Term(NamedTuple):
         return (self.value.detach() * self.coefficient).sum()
 
 
+class Marks(Protocol):
+    """Knows which tensors of a pass hold data."""
+
+    state: State
+    leaks: set[str]
+    following: bool
+
+    def level(self, tensor: Tensor) -> int: ...
+
+
+def split_gradients(
+    loss: Tensor, terms: list[Term], parameters: Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return the gradient of the loss less its data-free terms, and the gradient of those."""
+    data_free = gradients(terms, parameters, keep_graph=True)
+    # A plain seed keeps the gradient of every data-free term plain too: it is computed once.
+    seed = torch.ones(loss.shape, dtype=loss.dtype, device=loss.device)
+    # The terms cancel exactly where they join the loss. Subtracted from the finished gradient,
+    # a large penalty would leave its rounding error in every sample.
+    return gradients([(loss, seed), *((value, -weight) for value, weight in terms)], parameters), data_free
+
+
 class Terms(TorchFunctionMode):
-    def __init__(self, taint: Taint) -> None:
+    def __init__(self, taint: Marks) -> None:
         super().__init__()
         self._taint = taint
         self._candidates: list[tuple[Tensor, Tensor]] = []
@@ -104,7 +129,7 @@ class Terms(TorchFunctionMode):
     def _stand_in(self, tensor: Tensor) -> Tensor:
         if id(tensor) in self._shadows:
             return self._shadows[id(tensor)][1].clone(memory_format=torch.contiguous_format)
-        zeros = tensor.new_zeros(tensor.shape)
+        zeros = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
         if self._taint.level(tensor) or not tensor.requires_grad:
             return zeros
         self._candidates.append((tensor.clone(), zeros.requires_grad_()))

@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from dpcheck_engine._gradients.backward import gradients
 from dpcheck_engine._gradients.batch import Batch, Field
 from dpcheck_engine._gradients.batching import Batching
 from dpcheck_engine._gradients.functions import Functions
@@ -19,6 +18,7 @@ from dpcheck_engine._gradients.problem import Problem
 from dpcheck_engine._gradients.rehearsal import Rehearsal
 from dpcheck_engine._gradients.source import Source, source_of
 from dpcheck_engine._gradients.state import Write, tensors_held
+from dpcheck_engine._gradients.terms import Terms, split_gradients
 
 Gradients = dict[str, list[Part]]
 
@@ -72,7 +72,8 @@ def _run(
 ) -> tuple[Tensor, Gradients]:
     state, group = problem.state, batching.group
     inputs = batch.build([_as_one_sample(field, samples, group) for field in batch.fields])
-    with batching, Functions(batching):
+    tracker = Terms(batching) if rehearsal.penalty else None
+    with batching, Functions(batching), tracker or contextlib.nullcontext():
         loss = problem.loss(inputs)
     if group.stopped:
         raise group.stopped
@@ -81,14 +82,16 @@ def _run(
     if rehearsal.writes:
         _check_writes(batching, rehearsal, expected)
 
-    # A plain seed keeps the gradient of every data-free term plain too: it is computed once.
-    seed = torch.ones(loss.shape, dtype=loss.dtype, device=loss.device)
+    terms = tracker.of(loss) if tracker else []
     group.in_backward = True
     with batching, Functions(batching):
-        found = gradients([(loss, seed)], problem.parameters)
+        found, data_free = split_gradients(loss, terms, problem.parameters)
     if group.stopped:
         raise group.stopped
     _check_writes(batching, rehearsal, state.changes() | expected)
+
+    if rehearsal.penalty.keys() - data_free.keys() or any(map(batching.level, data_free.values())):
+        group.stop("the penalty cannot be told apart from the samples' own terms")
 
     with torch.no_grad():
         parts: Gradients = {}
@@ -102,7 +105,11 @@ def _run(
                 parts[name] = [Dense(grad.rows)]
             else:
                 common[name] = grad
-        for name, left in rehearsal.beyond_penalty(common).items():
+        # Where the penalty has cancelled, it leaves zeros, which would cost a copy for each sample.
+        shared = [(name, grad) for name, grad in common.items() if not tracker or grad.to_dense().any()]
+        beyond = rehearsal.beyond_penalty(data_free).items() if tracker else ()
+        rehearsal.missed |= not rehearsal.known and bool(common)
+        for name, left in (*shared, *beyond):
             parts.setdefault(name, []).append(Dense(group.rows(left.to_dense())))
         return group.rows(batching.resolve(loss)).reshape(-1).cpu().double(), parts
 

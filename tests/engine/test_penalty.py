@@ -195,3 +195,26 @@ def test_penalty_sees_the_state_that_the_pass_wrote(name, path):
     assert got.path == path
     torch.testing.assert_close(got.penalty["0.weight"], 0.2 * written[0].weight)
     torch.testing.assert_close((got.sums, got.penalty), (want.sums, want.penalty))
+
+
+@pytest.mark.parametrize(("dtype", "strength"), [(torch.bfloat16, 1.0), (torch.float32, 1e5)])
+@pytest.mark.parametrize("path", ["vectorised", "loop"])
+def test_penalty_on_a_derived_weight_leaves_nothing_in_the_samples(dtype, strength, path):
+    def loss_fn(model, batch, strength=strength):
+        weight = model.weight
+        loss = F.linear(batch[0], weight, model.bias).float().sin().sum()
+        return loss + strength * (weight @ weight.T).float().square().sum() if strength else loss
+
+    wrap = (lambda f: lambda m, b: f(m, b) + 0 * b[0].float().numpy().size) if path == "loop" else lambda f: f
+    model = nn.utils.parametrizations.weight_norm(nn.Linear(6, 16).to(dtype))
+    batch = (torch.randn(32, 6, dtype=dtype),)
+    got, want = (quietly(model, batch, wrap(f), 0.1) for f in (loss_fn, lambda m, b: loss_fn(m, b, 0)))
+    assert got.path == path and got.penalty
+    assert (flat(got.sums) - flat(want.sums)).norm() <= 1e-5 * flat(want.sums).norm()
+
+
+def test_penalty_scaled_by_a_constant_made_from_the_batch():
+    def loss_fn(model, batch):
+        return data(model, batch) + batch[0].new_ones(()) * l2(model)
+
+    assert_matches_loop(make_model(), make_batch(), loss_fn, penalty=l2, path="loop")
