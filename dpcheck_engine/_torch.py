@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -187,6 +188,13 @@ def run_backward(
     return _engine_run_backward(
         tuple(outputs), tuple(seeds), keep_graph, False, tuple(inputs), True, accumulate_grad=not inputs
     )
+
+
+def needs_plain_backward(node: Any) -> bool:
+    """Tell whether a custom Function may refuse a backward pass that names its inputs, as checkpoints do."""
+    backward = getattr(getattr(node, "_forward_cls", None), "backward", None)
+    code = getattr(backward and inspect.unwrap(backward), "__code__", None)
+    return "Checkpoint" in type(node).__name__ or "_is_checkpoint_valid" in getattr(code, "co_names", ())
 
 
 def without_fused_rnn(run: Callable[[], Any]) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from dpcheck_engine import _torch
 
@@ -44,11 +45,14 @@ def gradients(
         return {}
     outputs, seeds = zip(*seeded, strict=True)
     inputs = [parameters[name] for name in names]
-    reentrant, leaves = _survey(outputs)
-    # A reentrant checkpoint hides its parameters from the graph and delivers only to `.grad`, as does
-    # any Function that calls `backward` itself.
-    with _torch.no_autocast(), grads_set_aside([*inputs, *(leaves if reentrant else ())]):
-        returned = _torch.run_backward(outputs, seeds, () if reentrant else inputs, keep_graph=keep_graph)
+    custom, leaves = _survey(outputs)
+    # A custom Function may hide parameters from the graph and deliver to `.grad` by calling `backward`
+    # itself. It runs only if a leaf behind it is asked for, and a checkpoint only if none is named.
+    known = set(map(id, inputs))
+    asked = [*inputs, *(leaf for leaf in leaves if custom and id(leaf) not in known)]
+    named = () if any(map(_torch.needs_plain_backward, custom)) else asked
+    with _torch.no_autocast(), grads_set_aside(asked):
+        returned = _torch.run_backward(outputs, seeds, named, keep_graph=keep_graph)
         found = {name: p.grad for name, p in zip(names, inputs, strict=True) if p.grad is not None}
     for name, grad in zip(names, returned or (), strict=False):
         if grad is not None:
@@ -56,18 +60,19 @@ def gradients(
     return found
 
 
-def _survey(outputs: Sequence[Tensor]) -> tuple[bool, list[Tensor]]:
-    """Return whether the graph holds a checkpoint that calls `backward` itself, and its leaves."""
+def _survey(outputs: Sequence[Tensor]) -> tuple[list[Any], list[Tensor]]:
+    """Return the graph's nodes of custom Functions, and its leaves."""
     pending: list[Any] = [output.grad_fn for output in outputs]
     seen: set[Any] = {None}
-    reentrant, leaves = False, []
+    custom, leaves = [], []
     while pending:
         node = pending.pop()
         if node not in seen:
             seen.add(node)
             kind = type(node).__name__
-            reentrant |= "Checkpoint" in kind
-            if kind == "AccumulateGrad":
+            if isinstance(node, BackwardCFunction) or kind == "CppFunction":
+                custom.append(node)
+            elif kind == "AccumulateGrad":
                 leaves.append(node.variable)
             pending += [following for following, _ in node.next_functions]
-    return reentrant, leaves
+    return custom, leaves
