@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -195,6 +195,11 @@ def needs_plain_backward(node: Any) -> bool:
     backward = getattr(getattr(node, "_forward_cls", None), "backward", None)
     code = getattr(backward and inspect.unwrap(backward), "__code__", None)
     return "Checkpoint" in type(node).__name__ or "_is_checkpoint_valid" in getattr(code, "co_names", ())
+
+
+def gradient_hooks(tensors: Iterable[Tensor]) -> list[dict[int, Any]]:
+    """Return the live tables of the hooks that are registered on tensors, where they hold any."""
+    return [table for t in tensors for table in (t._backward_hooks, t._post_accumulate_grad_hooks) if table]
 
 
 def without_fused_rnn(run: Callable[[], Any]) -> Any:

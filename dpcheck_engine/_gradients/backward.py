@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -35,6 +35,25 @@ def grads_set_aside(tensors: Iterable[Tensor]) -> Iterator[None]:
             tensor.grad = grad
 
 
+@contextlib.contextmanager
+def hooks_set_aside(parameters: Collection[Tensor]) -> Iterator[None]:
+    """Switch off the hooks on parameters, and afterwards drop any that were registered meanwhile.
+
+    They are written for the gradient of a whole batch. One that a pass left behind could also carry
+    its sample into the next.
+    """
+    saved = [(table, dict(table)) for table in _torch.gradient_hooks(parameters)]
+    for table, _ in saved:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table in _torch.gradient_hooks(parameters):
+            table.clear()
+        for table, hooks in saved:
+            table.update(hooks)
+
+
 def gradients(
     seeded: Sequence[tuple[Tensor, Tensor]], parameters: Mapping[str, Tensor], *, keep_graph: bool = False
 ) -> dict[str, Tensor]:
@@ -51,7 +70,7 @@ def gradients(
     known = set(map(id, inputs))
     asked = [*inputs, *(leaf for leaf in leaves if custom and id(leaf) not in known)]
     named = () if any(map(_torch.needs_plain_backward, custom)) else asked
-    with _torch.no_autocast(), grads_set_aside(asked):
+    with _torch.no_autocast(), grads_set_aside(asked), hooks_set_aside(inputs):
         returned = _torch.run_backward(outputs, seeds, named, keep_graph=keep_graph)
         found = {name: p.grad for name, p in zip(names, inputs, strict=True) if p.grad is not None}
     for name, grad in zip(names, returned or (), strict=False):

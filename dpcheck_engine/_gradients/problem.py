@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dpcheck_engine import _torch
 from dpcheck_engine._bounds import trainable
-from dpcheck_engine._gradients.backward import checked_loss, grads_set_aside
+from dpcheck_engine._gradients.backward import checked_loss, grads_set_aside, hooks_set_aside
 from dpcheck_engine._gradients.draws import Draws
 from dpcheck_engine._gradients.state import State
 
@@ -33,8 +33,9 @@ class Problem:
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
         """Run a pass that leaves no trace on the model, however it ends."""
+        parameters = self.parameters.values()
         try:
-            with torch.enable_grad(), _op_by_op(), grads_set_aside(self.parameters.values()):
+            with torch.enable_grad(), _op_by_op(), grads_set_aside(parameters), hooks_set_aside(parameters):
                 yield
         finally:
             self.state.restore()

@@ -41,7 +41,10 @@ def snapshot(model):
 
 
 def in_backward(m, x):
-    m.layer.bias.register_hook(lambda grad: m.store[:3].copy_(grad) * 0 + grad)
+    def hook(layer, inputs, output):
+        output.register_hook(lambda grad: m.store[:3].copy_(grad[0]) * 0 + grad)
+
+    m.layer.register_forward_hook(hook)
 
 
 def through_numpy(m, x):
