@@ -5,11 +5,15 @@ Tensors are copied only when a pass is about to write them, so a large model cos
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 import sys
-from collections import deque
+from argparse import Namespace
+from array import array
+from collections import ChainMap, UserDict, UserList, UserString, deque
 from collections.abc import Callable, Iterator, MutableMapping
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +26,7 @@ from dpcheck_engine._gradients.batch import is_array
 _DEPTH = 4
 _ATOMS = (bool, int, float, complex, str, bytes, type(None))
 _ABSENT = object()
+_STANDARD_HOLDERS = (SimpleNamespace, Namespace, UserDict, UserList, UserString, ChainMap)
 
 
 class Write(NamedTuple):
@@ -87,6 +92,29 @@ class _ScriptAttributes(MutableMapping[str, Any]):
         return len(self.names)
 
 
+class _Slots(MutableMapping[str, Any]):
+    def __init__(self, holder: object) -> None:
+        self.holder, self.slots = holder, _slots_of(type(holder))
+
+    def __getitem__(self, key: str) -> Any:
+        try:
+            return self.slots[key].__get__(self.holder)
+        except AttributeError:
+            raise KeyError(key) from None
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.slots[key].__set__(self.holder, value)
+
+    def __delitem__(self, key: str) -> None:
+        self.slots[key].__delete__(self.holder)
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in self.slots if key in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
 class State:
     """Everything that a model holds: parameters, buffers, attributes and what they contain.
 
@@ -116,7 +144,7 @@ class State:
         for prefix, module in modules:
             self._add_registries(prefix, module)
         for prefix, module in modules:
-            self._add_mapping(prefix, vars(module), _DEPTH)
+            self._add_attributes(prefix, module, _DEPTH)
 
     @property
     def devices(self) -> set[torch.device]:
@@ -136,9 +164,11 @@ class State:
         for name, live, items in self._collections:
             if not _identical(live, items):
                 found[name] = Write(list(live), functools.partial(_refill, live, list(live)))
-        for name, live, copy in self._arrays:
-            if not same(live, copy):
-                found[name] = Write(live.copy(), functools.partial(live.__setitem__, ..., live.copy()))
+        for name, live, before in self._arrays:
+            if not same(live, before):
+                found[name] = Write(
+                    copy.copy(live), functools.partial(_overwrite_array, live, copy.copy(live))
+                )
         for prefix, live, saved in self._mappings:
             for key in _changed_keys(live, saved):
                 name, value = f"{prefix}{key}", live.get(key, _ABSENT)
@@ -158,8 +188,8 @@ class State:
         for _, live, items in self._collections:
             if not _identical(live, items):
                 _refill(live, items)
-        for _, live, copy in self._arrays:
-            live[...] = copy
+        for _, live, before in self._arrays:
+            _overwrite_array(live, before)
         for memory in self._tensors:
             memory.restore()
 
@@ -182,12 +212,17 @@ class State:
             if not isinstance(value, _ATOMS) and id(value) not in self._seen:
                 self._add(f"{prefix}{key}", value, depth - 1)
 
+    def _add_attributes(self, prefix: str, holder: object, depth: int) -> None:
+        for mapping in _attributes(holder):
+            self._add_mapping(prefix, mapping, depth)
+
     def _add(self, name: str, value: Any, depth: int) -> None:
         self._seen.add(id(value))
         if isinstance(value, Tensor):
             if not nn.parameter.is_lazy(value):
                 self._tensors.append(_Memory(name, value))
                 self._by_memory.setdefault(_torch.memory_of(value), []).append(self._tensors[-1])
+                self._add_mapping(f"{name}.", vars(value), _DEPTH if name in self.registered else depth)
         elif is_array(value):
             # No mode sees a write to an array, so it is copied now. One that maps a file is left alone.
             if value.flags.writeable and not hasattr(value, "filename"):
@@ -196,7 +231,11 @@ class State:
             return
         elif isinstance(value, dict):
             self._add_mapping(f"{name}.", value, depth)
+            self._add_attributes(f"{name}.", value, depth)
+        elif isinstance(value, (bytearray, array)):
+            self._arrays.append((name, value, value[:]))
         elif isinstance(value, (list, tuple, set, deque)):
+            self._add_attributes(f"{name}.", value, depth)
             if not isinstance(value, tuple):
                 self._collections.append((name, value, list(value)))
             for index, item in enumerate(value):
@@ -204,11 +243,12 @@ class State:
                     self._add(f"{name}.{index}", item, depth - 1)
         elif isinstance(value, nn.Module):
             self._add_registries(f"{name}.", value)
-            self._add_mapping(f"{name}.", vars(value), _DEPTH)
+            self._add_attributes(f"{name}.", value, _DEPTH)
             for key, child in value.named_children():
                 self._add(f"{name}.{key}", child, depth)
-        elif _is_helper(value):
-            self._add_mapping(f"{name}.", vars(value), depth)
+        else:
+            # These keep their entries one level down, in `data` or `maps`.
+            self._add_attributes(f"{name}.", value, depth + isinstance(value, (UserDict, UserList, ChainMap)))
 
 
 def tensors_held(value: Any, depth: int = _DEPTH) -> list[Tensor]:
@@ -247,15 +287,26 @@ def _items(value: Any) -> list[Any] | None:
         return [*value.keys(), *value.values()]
     if isinstance(value, (list, tuple, set, deque)):
         return list(value)
-    return _items(vars(value)) if _is_helper(value) else None
+    mappings = _attributes(value)
+    return [item for held in mappings for item in (*held.keys(), *held.values())] if mappings else None
 
 
-def _is_helper(value: Any) -> bool:
-    """Tell a user's own object from loggers, locks and the like, which must not be rolled back."""
-    if isinstance(value, type) or not isinstance(getattr(value, "__dict__", None), dict):
-        return False
-    package = type(value).__module__.partition(".")[0]
-    return type(value).__name__ == "SimpleNamespace" or package not in sys.stdlib_module_names
+def _attributes(value: Any) -> list[Any]:
+    """Return an object's attributes as live mappings. Loggers, locks and the like must not be rolled back."""
+    kind: type = type(value)
+    package = str(kind.__module__).partition(".")[0]
+    if isinstance(value, type) or (package in sys.stdlib_module_names and kind not in _STANDARD_HOLDERS):
+        return []
+    own = getattr(value, "__dict__", None)
+    return [*([own] if isinstance(own, dict) else ()), *([_Slots(value)] if _slots_of(kind) else ())]
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> dict[str, Any]:
+    members = (
+        item for base in kind.__mro__[::-1] if "__slots__" in vars(base) for item in vars(base).items()
+    )
+    return {name: member for name, member in members if isinstance(member, MemberDescriptorType)}
 
 
 def _identical(live: Any, saved: Any) -> bool:
@@ -281,6 +332,10 @@ def _assign(mapping: Any, key: Any, value: Any) -> None:
 def _refill(collection: Any, items: list[Any]) -> None:
     collection.clear()
     (collection.update if isinstance(collection, set) else collection.extend)(items)
+
+
+def _overwrite_array(live: Any, values: Any) -> None:
+    live[... if is_array(live) else slice(None)] = values
 
 
 def _overwrite(tensor: Tensor, value: Tensor) -> None:

@@ -1,6 +1,11 @@
 """What a pass may write into the model, and what is refused."""
 
+import argparse
+import array
+import collections
 import copy
+import dataclasses
+import operator
 import pickle
 
 import pytest
@@ -246,3 +251,57 @@ def test_torchscript_state():
     with pytest.raises(StateLeakError, match="`store`"):
         quietly(leaky, batch(), generic_loss, 1.0)
     assert (leaky.calls, leaky.store.tolist()) == (0, [0.0] * 4)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    mean: float = 0.0
+
+
+class Inherits(Slotted):
+    __slots__ = ("unset",)
+
+
+class Entries(dict):
+    mean = 0.0
+
+
+def annotated(tensor):
+    tensor.mean_seen = 0.0
+    return tensor
+
+
+HOLDERS = {
+    "slots": (Slotted, "mean"),
+    "inherited slots": (Inherits, "mean"),
+    "namespace": (lambda: argparse.Namespace(mean=0.0), "mean"),
+    "attribute of a dict": (Entries, "mean"),
+    "attribute of a parameter": (lambda: annotated(nn.Parameter(torch.zeros(1))), "mean_seen"),
+    "attribute of a tensor": (lambda: annotated(torch.zeros(1)), "mean_seen"),
+    "user dict": (lambda: collections.UserDict({0: 0.0}), 0),
+    "user list": (lambda: collections.UserList([0.0]), 0),
+    "chain map": (lambda: collections.ChainMap({0: 0.0}), 0),
+    "array": (lambda: array.array("d", [0.0]), 0),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_data_in_any_holder_is_refused_and_undone(name):
+    make, key = HOLDERS[name]
+    get, put = (getattr, setattr) if key else (operator.getitem, operator.setitem)
+
+    def run(m, x):
+        put(m.holder, key, get(m.holder, key) + x.mean().item())
+        return m.layer(x - get(m.holder, key))
+
+    model = Net(run, layer=nn.Linear(4, 3), holder=make())
+    with pytest.raises(StateLeakError, match="`holder"):
+        quietly(model, batch(), generic_loss, 1.0)
+    assert get(model.holder, key) == 0.0
+
+
+def test_slot_that_a_pass_fills_is_emptied():
+    model = net(lambda m, x: setattr(m.holder, "unset", x))
+    model.holder = Inherits()
+    quietly(model, batch(), generic_loss, 1.0)
+    assert not hasattr(model.holder, "unset")
