@@ -54,5 +54,12 @@ def nearest(text: str) -> str:
     """Return the rule that `text` most resembles, as its code and name."""
     # A rule's name is as good a clue to the code as a mistyped code is.
     clues = {clue.upper(): rule for rule in descriptions().values() for clue in (rule.name, rule.code)}
-    (best,) = difflib.get_close_matches(text.upper(), clues, n=1, cutoff=0)
+
+    def likeness(clue: str) -> tuple[float, int]:
+        # Codes are so short that many tie. Characters in the same position then decide.
+        return difflib.SequenceMatcher(None, clue, text.upper()).ratio(), sum(
+            map(str.__eq__, clue, text.upper())
+        )
+
+    best = max(clues, key=likeness)
     return f"{clues[best].code} ({clues[best].name})"

@@ -5,7 +5,6 @@ Each stretch is a range of consecutive ops, so the folded graph has no cycle.
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
 import itertools
 from collections import defaultdict
@@ -60,7 +59,7 @@ class _Folder:
     def __init__(self, trace: Trace, culprits: list[Culprit]) -> None:
         self.ops = trace.ops
         # Where a fault first shows is drawn in detail. Its repeats are marked on what holds them.
-        self.firsts = sorted(culprit.ops[0].index for culprit in culprits)
+        self.firsts = [culprit.ops[0].index for culprit in culprits]
         self.marks: dict[int, frozenset[int]] = defaultdict(frozenset)
         for number, culprit in enumerate(culprits):
             for op in culprit.ops:
@@ -77,13 +76,21 @@ class _Folder:
         self._parts: dict[ModuleCall, list[Stretch]] = {}
 
     def has_first(self, stretch: Stretch) -> bool:
-        return bisect.bisect_left(self.firsts, stretch.start) < bisect.bisect_left(self.firsts, stretch.end)
+        return any(stretch.start <= first < stretch.end for first in self.firsts)
+
+    def _hides_fault(self, stretch: Stretch) -> bool:
+        """A fault of a whole module is shown best on that module's own box."""
+        indexes = range(stretch.start, stretch.end)
+        return any(
+            first in indexes and not all(number in self.marks.get(index, ()) for index in indexes)
+            for number, first in enumerate(self.firsts)
+        )
 
     def open_one(self, stretches: list[Stretch], needs_fault: bool) -> list[Stretch] | None:
         """Open the largest call that must be opened, or that there is room for."""
         for index, stretch in sorted(enumerate(stretches), key=lambda pair: pair[1].start - pair[1].end):
             call = stretch.call
-            is_due = self.has_first(stretch) or (call is not None and not call.path)
+            is_due = self._hides_fault(stretch) or (call is not None and not call.path)
             if call is None or (needs_fault and not is_due):
                 continue
             if call not in self._parts:
