@@ -40,10 +40,12 @@ class Draws:
     its own numbers in one pass. Every pass finds them in the same state instead.
     """
 
-    def __init__(self, devices: set[torch.device]) -> None:
+    def __init__(self, devices: set[torch.device], held: Sequence[Any]) -> None:
         self._defaults = {d: _torch.default_generator(d) for d in {_HOST, *devices} if d.type != "meta"}
-        self._shared_start = _shared_states()
-        self._shared_used = False
+        numpy = sys.modules.get("numpy")
+        self._shared = [
+            _Shared(generator) for generator in (random, *([numpy.random] if numpy else ()), *held)
+        ]
         self._given: dict[int, tuple[torch.Generator, Tensor]] = {}
         self._secret: list[int] = []
         self._used = False
@@ -70,16 +72,17 @@ class Draws:
     def of_template(self, seed: int) -> Iterator[None]:
         self._samples, self._counts = (), {}
         with self._seeded(seed):
-            if seed:
-                _reseed_shared(seed)
+            for shared in self._shared if seed else ():
+                shared.seed(seed)
             yield
 
     def finish(self) -> None:
         """Move on the generators that were used, by an amount that does not show how they were used."""
         if self._used:
             _seeds(self._defaults[_HOST])
-        if self._shared_used:
-            _reseed_shared(None)
+        for shared in self._shared:
+            if shared.used:
+                shared.seed(_seed(shared.get()))
         for generator, _ in self._given.values():
             generator.manual_seed(_seeds(generator)[0])
 
@@ -106,20 +109,55 @@ class Draws:
     @contextlib.contextmanager
     def _seeded(self, seed: int) -> Iterator[None]:
         saved = [(generator, generator.get_state()) for generator in self._defaults.values()]
-        shared = _shared_states()
+        outside = [(shared, shared.get()) for shared in self._shared]
         try:
             for generator, _ in saved:
                 generator.manual_seed(seed)
-            if shared != self._shared_start:
-                _set_shared_states(self._shared_start)
+            for shared, before in outside:
+                if before != shared.start:
+                    shared.set(shared.start)
             yield
         finally:
             for generator, state in (*self._given.values(), *saved):
                 generator.set_state(state)
-            if (end := _shared_states()) != shared:
-                _set_shared_states(shared)
-            # The probe with another seed moves them whether or not the loss draws.
-            self._shared_used |= end != self._shared_start and (bool(self._samples) or not seed)
+            for shared, before in outside:
+                if (end := shared.get()) != before:
+                    shared.set(before)
+                # The probe with another seed moves them whether or not the loss draws.
+                shared.used |= end != shared.start and (bool(self._samples) or not seed)
+
+
+class _Shared:
+    """One of Python's or NumPy's generators, or the module that stands for the global one."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+        self.start, self.used = self.get(), False
+
+    def get(self) -> Any:
+        own = self._generator
+        if hasattr(own, "getstate"):
+            return own.getstate()
+        # As bytes, because the arrays in it cannot be compared with `==`.
+        return pickle.dumps(own.get_state(legacy=False) if hasattr(own, "seed") else own.bit_generator.state)
+
+    def set(self, state: Any) -> None:
+        own = self._generator
+        if hasattr(own, "getstate"):
+            own.setstate(state)
+        elif hasattr(own, "seed"):
+            own.set_state(pickle.loads(state))
+        else:
+            own.bit_generator.state = pickle.loads(state)
+
+    def seed(self, seed: int) -> None:
+        own = self._generator
+        if hasattr(own, "getstate"):
+            own.seed(seed)
+        else:
+            numpy = sys.modules["numpy"]
+            kind = getattr(numpy.random, pickle.loads(self.start)["bit_generator"])
+            self.set(pickle.dumps(kind(seed).state))
 
 
 class Draw:
@@ -195,22 +233,8 @@ def _seeds(generator: torch.Generator) -> list[int]:
     return torch.randint(1 << 62, (4,), generator=generator, device=generator.device).tolist()
 
 
-def _shared_states() -> list[Any]:
-    states: list[Any] = [random.getstate()]
-    if numpy := sys.modules.get("numpy"):
-        # As bytes, because the arrays in it cannot be compared with `==`.
-        states.append(pickle.dumps(numpy.random.get_state(legacy=False)))
-    return states
-
-
-def _set_shared_states(states: list[Any]) -> None:
-    random.setstate(states[0])
-    if states[1:]:
-        sys.modules["numpy"].random.set_state(pickle.loads(states[1]))
-
-
-def _reseed_shared(seed: int | None) -> None:
-    """Seed Python's and NumPy's generators: with None, each from its own next numbers."""
-    random.seed(random.getrandbits(256) if seed is None else seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(numpy.random.randint(1 << 31, size=8) if seed is None else seed)
+def is_shared_generator(value: Any) -> bool:
+    if isinstance(value, random.Random):
+        return not isinstance(value, random.SystemRandom)
+    numpy = sys.modules.get("numpy.random")
+    return numpy is not None and isinstance(value, (numpy.Generator, numpy.RandomState))

@@ -28,7 +28,7 @@ class Problem:
         self.model, self.loss_fn = model, loss_fn
         self.parameters = trainable(model)
         self.state = State(model, loss_fn)
-        self.draws = Draws(self.state.devices)
+        self.draws = Draws(self.state.devices, self.state.generators)
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:

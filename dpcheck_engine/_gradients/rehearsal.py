@@ -83,13 +83,17 @@ def rehearse(problem: Problem, template: Template) -> Rehearsal:
         return Rehearsal(known=True)
 
     outline = (len(first.terms), sorted(first.writes), first.with_data)
-    terms, dropped, unsteady = first.terms, set(first.with_data), set()
+    terms, dropped, unsteady = first.terms, set(first.with_data), set[str]()
     resized: list[tuple[Recipe, _Pass]] = []
     matched = len(terms)
     if template.steady != outline:
         for other, probe in filter(None, map(runner.first_accepted, template.other_values(recipe))):
             terms = _in_both(terms, probe.terms)
-            varying = _differing(first.writes, probe.writes) | first.with_data
+            varying = _differing(first.writes, probe.writes) - unsteady
+            # What differs between two passes on the same values is no sign of data: `torch.seed()`, a clock.
+            if varying - first.with_data and (control := runner.run(recipe)):
+                unsteady |= _differing(first.writes, control.writes) - first.with_data
+            varying = varying - unsteady | first.with_data
             if leaks := varying & problem.state.registered or runner.read_later(varying, recipe, other):
                 raise StateLeakError(leaks)
             dropped |= varying
@@ -179,11 +183,14 @@ class _Runner:
         after_same, after_other = self.run(recipe, recipe), self.run(other, recipe)
         if after_same is None or after_other is None:
             return set()
-        if not same(after_same.loss, after_other.loss):
-            return names
-        carried = names & _differing(after_same.writes, after_other.writes)
+        carried = names & _differing(after_same.writes, after_other.writes) & after_same.writes.keys()
         # A list that only grows is a log, which no pass needs.
-        return {n for n in carried & after_same.writes.keys() if type(after_same.writes[n].value) is not list}
+        carried = {name for name in carried if type(after_same.writes[name].value) is not list}
+        moves_loss = not same(after_same.loss, after_other.loss)
+        if (moves_loss or carried) and (control := self.run(recipe, recipe)):
+            moves_loss &= same(after_same.loss, control.loss)
+            carried -= _differing(after_same.writes, control.writes)
+        return names if moves_loss else carried
 
     def gradient(self, recipe: Recipe, terms: list[Term]) -> dict[str, Tensor]:
         done = self.run(recipe, wanted=_among(terms)) if terms else None

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from dpcheck_engine import _torch
 from dpcheck_engine._gradients.batch import is_array
+from dpcheck_engine._gradients.draws import is_shared_generator
 
 # How far to follow containers and helper objects from a module, which may point at a whole program.
 _DEPTH = 4
@@ -121,11 +122,13 @@ class State:
     Attributes:
         registered: The names of parameters and buffers.
         unsaved: The names of the buffers that the state dict leaves out.
+        generators: The Python and NumPy generators that it holds, which `Draws` looks after.
     """
 
     def __init__(self, model: nn.Module, loss_fn: object) -> None:
         self.registered: set[str] = set()
         self.unsaved: set[str] = set()
+        self.generators: list[Any] = []
         self._tensors: list[_Memory] = []
         self._by_memory: dict[int, list[_Memory]] = {}
         self._mappings: list[tuple[str, Any, dict[Any, Any]]] = []
@@ -227,6 +230,8 @@ class State:
             # No mode sees a write to an array, so it is copied now. One that maps a file is left alone.
             if value.flags.writeable and not hasattr(value, "filename"):
                 self._arrays.append((name, value, value.copy()))
+        elif is_shared_generator(value):
+            self.generators.append(value)
         elif depth <= 0:
             return
         elif isinstance(value, dict):

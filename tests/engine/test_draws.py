@@ -136,3 +136,34 @@ def test_loss_that_draws_nothing_leaves_the_generators():
     before = torch.get_rng_state(), random.getstate()
     quietly(model, x, lambda m, x: squash(m(x)) + m.weight.square().sum(), 1.0)
     assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
+
+
+ATTRIBUTES = {
+    "python": lambda m: random.random(),
+    "numpy": lambda m: float(pytest.importorskip("numpy").random.rand()),
+    "new seed": lambda m: torch.seed() / 2**64,
+    "held by the model": lambda m: m.python.random() * m.numpy.random() * m.legacy.rand(),
+}
+
+
+@pytest.mark.parametrize("name", ATTRIBUTES)
+@pytest.mark.parametrize("where", ["attribute", "buffer", "beside a kept input"])
+def test_random_state_is_no_leak(name, where):
+    def run(m, x):
+        m.scale = ATTRIBUTES[name](m)
+        if where == "buffer":
+            m.store.fill_(m.scale)
+        elif where == "beside a kept input":
+            m.last = x
+        return m.layer(x) * m.scale
+
+    numpy = pytest.importorskip("numpy")
+    held = {
+        "python": random.Random(0),
+        "numpy": numpy.random.default_rng(0),
+        "legacy": numpy.random.RandomState(0),
+    }
+    model = Net(run, layer=nn.Linear(6, 3), **held)
+    model.register_buffer("store", torch.zeros(()))
+    first, second = (quietly(model, torch.ones(4, 6), lambda m, x: squash(m(x)), 1.0) for _ in range(2))
+    assert first.path == "vectorised" and first.losses[0] != second.losses[0]
