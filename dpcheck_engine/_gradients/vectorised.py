@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,15 +17,11 @@ from dpcheck_engine._gradients.per_sample import Deferred, Group, PerSample, Sto
 from dpcheck_engine._gradients.problem import Problem
 from dpcheck_engine._gradients.rehearsal import Rehearsal
 from dpcheck_engine._gradients.source import Source, source_of
-from dpcheck_engine._gradients.state import Write, tensors_held
+from dpcheck_engine._gradients.stand_ins import stand_in
+from dpcheck_engine._gradients.state import Write, same, tensors_held
 from dpcheck_engine._gradients.terms import Terms, split_gradients
 
 Gradients = dict[str, list[Part]]
-
-_WAYS_TO_LOOK = (
-    *("getattribute", "getitem", "setitem", "iter", "len", "contains", "bool", "hash", "repr", "str"),
-    *("format", "eq", "ne", "lt", "le", "gt", "ge", "add", "radd", "mul", "rmul"),
-)
 
 
 class Abandoned(Exception):
@@ -45,10 +41,26 @@ def run_together(
     problem: Problem, rehearsal: Rehearsal, batch: Batch, samples: list[int]
 ) -> tuple[Tensor, Gradients]:
     """Return the samples' losses, on the host, and their gradients less the penalty."""
+    with _pass(problem, samples) as batching:
+        result = _run(problem, rehearsal, batch, samples, batching)
+    if carried := [field.name for field in batch.fields if not isinstance(field.value, Tensor)]:
+        # `type()` and `match` look at a stand-in without its knowing. It is the same for the whole group,
+        # so one sample shows whether the loss tells it from the real thing.
+        given, real = (_loss_of(problem, batch, samples[0], real=real) for real in (False, True))
+        if not same(given, real):
+            cause = f"the loss tests the type of {' or '.join(f'`{name}`' for name in carried)}"
+            raise Abandoned(cause, None, source_of([], problem.loss_fn))
+    return result
+
+
+@contextlib.contextmanager
+def _pass(problem: Problem, samples: list[int]) -> Iterator[Batching]:
     group = Group(len(samples))
+    batching = Batching(group, problem.state, problem.draws)
     try:
-        with _pass(problem, group, samples) as batching:
-            return _run(problem, rehearsal, batch, samples, batching)
+        with problem.isolated(), problem.draws.of_samples(samples), contextlib.closing(batching):
+            yield batching
+        return
     except (Exception, Stop) as error:
         # The loop decides whether this is the user's error, and raises it there if so.
         stop = group.stopped or Stop(summary(error))
@@ -60,11 +72,16 @@ def run_together(
     raise Abandoned(str(stop), stop.groups, source)
 
 
-@contextlib.contextmanager
-def _pass(problem: Problem, group: Group, samples: list[int]) -> Iterator[Batching]:
-    batching = Batching(group, problem.state, problem.draws)
-    with problem.isolated(), problem.draws.of_samples(samples), contextlib.closing(batching):
-        yield batching
+def _loss_of(problem: Problem, batch: Batch, sample: int, *, real: bool) -> Tensor:
+    with _pass(problem, [sample]) as batching:
+        group = batching.group
+        fields = [
+            own if real and not isinstance(own, Tensor) else _as_one_sample(field, [sample], group)
+            for field, own in zip(batch.fields, batch.sample(sample), strict=True)
+        ]
+        with batching, Functions(batching):
+            loss = problem.loss(batch.build(fields))
+        return group.rows(batching.resolve(loss)).detach().clone()
 
 
 def _run(
@@ -125,17 +142,8 @@ def _check_writes(batching: Batching, rehearsal: Rehearsal, writes: dict[str, Wr
 
 def _as_one_sample(field: Field, samples: list[int], group: Group) -> Any:
     if not isinstance(field.value, Tensor):
-        return _unreadable(field.name, group)
+        return stand_in(field, samples, group)
     index = torch.tensor(samples, device=field.value.device)
     # A copy, because the loss may write into it and the pass may be run again.
     rows = field.value.detach().index_select(0, index).contiguous()
     return group.fresh(rows.view(group.size, 1, *rows.shape[1:])).requires_grad_(field.value.requires_grad)
-
-
-def _unreadable(name: str, group: Group) -> object:
-    """Stand in for a field that is no tensor. It may be passed around, and any look at it ends the pass."""
-
-    def stop(*args: Any, **kwargs: Any) -> NoReturn:
-        group.stop(f"`{name}`, which is not a tensor, is read")
-
-    return type("Unreadable", (), {f"__{method}__": stop for method in _WAYS_TO_LOOK})()

@@ -21,6 +21,14 @@ class Record:
     mask: torch.Tensor | None = None
 
 
+def matched(value):
+    match value:
+        case [_]:
+            return 3
+        case _:
+            return 1
+
+
 CONTAINERS = {
     "list": (lambda x, y: [x, y], lambda b: b),
     "namedtuple": (Pair, lambda b: (b.x, b.y)),
@@ -30,6 +38,16 @@ CONTAINERS = {
     "user dict": (lambda x, y: UserDict(x=x, y=y), lambda b: b.data.values()),
     "nested": (lambda x, y: {"a": [None, (x,)], "b": {"c": y}}, lambda b: (b["a"][1][0], b["b"]["c"])),
     "unread names": (lambda x, y: {"x": x, "y": y, "id": ["n"] * len(x)}, lambda b: ({**b}["x"], b["y"])),
+    "type test": (lambda x, y: (x, y.tolist()), lambda b: (b[0], 1 + isinstance(b[1], list))),
+    "exact type test": (lambda x, y: (x, y.tolist()), lambda b: (b[0], 1 + (type(b[1]) is list))),
+    "test for a tensor": (lambda x, y: (x, ["n"] * len(x)), lambda b: (b[0], 2 + torch.is_tensor(b[1]))),
+    "test of an array": (lambda x, y: (x, y.numpy()), lambda b: (b[0], 2 + torch.is_tensor(b[1]))),
+    "test of an entry": (lambda x, y: (x, ["n"] * len(x)), lambda b: (b[0], 1 + isinstance(b[1][0], str))),
+    "matched": (lambda x, y: (x, y.tolist()), lambda b: (b[0], matched(b[1]))),
+    "missing entries": (
+        lambda x, y: (x, [None if n % 2 else "n" for n in y.tolist()]),
+        lambda b: (b[0], 1 + (b[1][0] is None)),
+    ),
 }
 
 READ_IN_PYTHON = {
@@ -37,7 +55,9 @@ READ_IN_PYTHON = {
     "tuple of strings": (lambda x, y: [x, tuple(map(str, y.tolist()))], lambda b: (b[0], int(b[1][0]))),
     "lists of lists": (lambda x, y: (x, [[1] * n for n in y.tolist()]), lambda b: (b[0], len(b[1][0]))),
     "array": (lambda x, y: (x.numpy(), y), lambda b: (torch.from_numpy(b[0]), b[1])),
-    "type test": (lambda x, y: (x, y.tolist()), lambda b: (b[0], 1 + isinstance(b[1], list))),
+    "type of an entry": (lambda x, y: (x, y.tolist()), lambda b: (b[0], 1 + (type(b[1][0]) is int))),
+    "type of an array": (lambda x, y: (x, y.numpy()), lambda b: (b[0], len(type(b[1]).__name__))),
+    "matched entry": (lambda x, y: (x, [[n] for n in y.tolist()]), lambda b: (b[0], matched(b[1][0]))),
 }
 
 
