@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import io
 import os
+import shutil
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -52,6 +53,8 @@ def save(path: File, model: nn.Module, owners: Mapping[str, Owner], extra: Any) 
     partial = target.with_name(f".{target.name}.{os.urandom(6).hex()}.partial")
     try:
         with partial.open("xb") as file:
+            if target.is_file():
+                shutil.copymode(target, partial)
             _write(content, file)
             file.flush()
             os.fsync(file.fileno())

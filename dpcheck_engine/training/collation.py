@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import sys
 import warnings
+from collections import UserDict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from dpcheck_engine._gradients.batch import Batch, is_array
 CollateFn = Callable[[list[Any]], Any]
 
 _NUMBERS = {bool, int, float, complex}
+_INT64 = range(-(2**63), 2**63)
 BROKEN_PROMISE = (
     "Leave collate_is_per_sample out, so that collate_fn sees one record at a time, or make each record's "
     "rows independent of the others, as padding to a fixed length does."
@@ -30,8 +32,35 @@ def collate_by_default(records: Iterable[Any]) -> list[Batch]:
 
 def collate_singly(collate_fn: CollateFn, records: Iterable[Any]) -> list[Batch]:
     """Call `collate_fn` on each record alone, and join the results that have equal shapes."""
-    groups = _by_layout(collate_fn([record]) for record in records)
+    groups = _by_layout(own_copy(collate_fn([record])) for record in records)
     return [join([with_rows(single, 1) for single in group]) for group in groups]
+
+
+def own_copy(node: Any) -> Any:
+    """Return the same types in new memory. Unlike `deepcopy`, it leaves behind the rest of a view's storage.
+
+    A dataset or a collator that fills one buffer again and again would otherwise turn every record of a
+    sample into the last one, which would then count many times.
+    """
+    if isinstance(node, Tensor):
+        return node.detach().clone().requires_grad_(node.requires_grad)
+    if is_array(node):
+        return node.copy()
+    if type(node) in (list, tuple):
+        return type(node)(node if set(map(type, node)) <= _NUMBERS else map(own_copy, node))
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return type(node)(*map(own_copy, node))
+    if isinstance(node, (dict, UserDict)):
+        made = copy.copy(node)
+        for key, part in node.items():
+            made[key] = own_copy(part)
+        return made
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        instance = copy.copy(node)
+        for field in dataclasses.fields(node):
+            object.__setattr__(instance, field.name, own_copy(getattr(node, field.name)))
+        return instance
+    return node
 
 
 def with_rows(collated: Any, count: int) -> Batch:
@@ -80,9 +109,9 @@ def on_device(batch: Batch, device: torch.device) -> Any:
 
 def spot_check(collate_fn: CollateFn, records: list[Any]) -> None:
     """Raise if some records' rows, collated together, are not those that each gets alone."""
-    # Copies, since a collator may change its records, and the dataset may hand out its own.
+    # Copies, since a collator may change its records.
     records = copy.deepcopy(records)
-    whole, again = (with_rows(collate_fn(copy.deepcopy(records)), len(records)) for _ in range(2))
+    whole, again = (with_rows(own_copy(collate_fn(copy.deepcopy(records))), len(records)) for _ in range(2))
     pairs = zip(whole.fields, again.fields, strict=False)
     random = [name for (name, one), (_, other) in pairs if not _equal(one, other)]
     for index, record in enumerate(records):
@@ -183,10 +212,12 @@ def _with_tensors(node: Any) -> Any:
     if isinstance(node, Tensor):
         return node
     if type(node) in _NUMBERS:
-        return torch.tensor(node, device="cpu")
+        return torch.tensor(node, device="cpu") if _fits(node) else node
     if type(node).__module__ == "numpy" and getattr(node, "dtype", None) is not None:
-        # A copy, because torch takes neither negative strides nor memory that is read-only.
-        return torch.as_tensor(node.copy(), device="cpu") if node.dtype.kind in "biufc" else node.tolist()
+        if node.dtype.kind not in "biufc":
+            return node.tolist()
+        # A copy, because torch takes no negative strides, read-only memory or foreign byte order.
+        return torch.as_tensor(node.astype(node.dtype.newbyteorder("="), order="C"), device="cpu")
     if isinstance(node, list):
         if _grid_shape(node) is not None:
             return torch.tensor(node, dtype=None if node else torch.int64, device="cpu")
@@ -204,14 +235,23 @@ def _grid_shape(node: list[Any]) -> tuple[int, ...] | None:
     if kinds == {list}:
         first, *others = map(_grid_shape, node)
         return (len(node), *first) if first is not None and all(s == first for s in others) else None
-    return (len(node),) if all(issubclass(kind, (int, float, complex)) for kind in kinds) else None
+    of_numpy = (sys.modules["numpy"].number,) if "numpy" in sys.modules else ()
+    numbers = all(issubclass(kind, (int, float, complex, *of_numpy)) for kind in kinds)
+    return (len(node),) if numbers and all(map(_fits, node)) else None
+
+
+def _fits(number: Any) -> bool:
+    """Say whether a tensor can hold it. A hash or another long id stays an entry of a list."""
+    return type(number) is not int or number in _INT64
 
 
 def _stack(records: list[Any]) -> Any:
     first = records[0]
     if first is None or isinstance(first, Tensor):
         return None if first is None else torch.stack(records)
-    if isinstance(first, list) or _parts(first) is None:
+    # A tuple with nothing to stack would be read as one field, whose length is the number of samples.
+    bare = isinstance(first, tuple) and all(part is None for part in first)
+    if bare or isinstance(first, list) or _parts(first) is None:
         return records
     columns: list[Any] = [_parts(record) for record in records]
     return _rebuilt(first, {key: _stack([parts[key] for parts in columns]) for key in columns[0]})

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import hashlib
+import io
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,6 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+
+from dpcheck_engine.training.tensors import overwrite
 
 _BUCKET_BYTES = 1 << 24
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule"}
@@ -76,11 +79,18 @@ class Ranks:
 
     def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
+            if tensor.layout != torch.strided:
+                # Its shape does not say how many values a sparse tensor has.
+                packed = io.BytesIO()
+                torch.save(tensor.detach().cpu(), packed)
+                first = torch.load(io.BytesIO(self.bytes_of(0, packed.getvalue())), weights_only=True)
+                overwrite(tensor, first.to(tensor.device))
+                continue
             # As bytes, because backends lack some dtypes.
             flat = tensor.detach().reshape(-1).clone(memory_format=torch.contiguous_format)
             if len(flat):
                 dist.broadcast(flat.view(torch.uint8), 0)
-                tensor.detach().copy_(flat.view(tensor.shape))
+                overwrite(tensor, flat.view(tensor.shape))
 
     def bytes_of(self, rank: int, own: bytes) -> bytes:
         """Return what that rank passed."""

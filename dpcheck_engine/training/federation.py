@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dpcheck_engine.training import checkpoints
 from dpcheck_engine.training.private_training import PrivateTraining
+from dpcheck_engine.training.tensors import identical, overwrite
 
 
 class Federation(Mapping[str, PrivateTraining]):
@@ -56,26 +57,31 @@ class Federation(Mapping[str, PrivateTraining]):
     ) -> dict[str, Tensor]:
         """Train one owner from the shared weights, put those back, and return how far they had moved.
 
-        The result has every trainable parameter, and each buffer that changed, by name. The owner's
-        optimizer and accountant keep the steps.
+        The result has every trainable parameter, and each other tensor that changed, by name. The
+        owner's optimizer and accountant keep the steps.
         """
         training = self[owner]
         (count,) = self._afford([owner], epochs, steps).values()
-        start = {name: tensor.detach().clone() for name, tensor in self._movable().items()}
+        # Frozen parameters too, since a loss may keep a moving average of the trained ones in them. They
+        # wait on the host: a device may have no room for a second copy of a frozen backbone.
+        start = {
+            name: tensor.detach().to(tensor.device if tensor.requires_grad else "cpu", copy=True)
+            for name, tensor in self._movable().items()
+        }
         try:
             with naming(owner):
                 training.fit(steps=count, progress=False)
             return {
-                name: _widened(tensor) - _widened(start[name])
+                name: _widened(tensor) - _widened(start[name].to(tensor.device))
                 for name, tensor in self._movable().items()
                 if name in start and tensor.shape == start[name].shape
-                if tensor.requires_grad or not torch.equal(tensor, start[name])
+                if tensor.requires_grad or not identical(tensor, start[name].to(tensor.device))
             }
         finally:
             for name, tensor in self._movable().items():
                 tensor.grad = None
                 if name in start and tensor.shape == start[name].shape:
-                    tensor.detach().copy_(start[name])
+                    overwrite(tensor, start[name].to(tensor.device))
 
     def round(
         self, *, epochs: float | None = None, steps: int | None = None, owners: Iterable[str] | None = None
@@ -104,7 +110,7 @@ class Federation(Mapping[str, PrivateTraining]):
             if name in mean:
                 value = _widened(tensor) + mean[name]
                 exact = tensor.is_floating_point() or tensor.is_complex()
-                tensor.detach().copy_(value if exact else value.round())
+                overwrite(tensor, value if exact else value.round())
 
     def save(self, path: checkpoints.File, *, extra: Any = None) -> None:
         """Write the shared weights and each owner's optimizer and history, as `PrivateTraining.save` does."""
@@ -126,8 +132,7 @@ class Federation(Mapping[str, PrivateTraining]):
         return counts
 
     def _movable(self) -> dict[str, Tensor]:
-        parameters = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
-        return parameters | dict(self._model.named_buffers())
+        return dict(self._model.named_parameters()) | dict(self._model.named_buffers())
 
     def _owners(self) -> dict[str, checkpoints.Owner]:
         return {name: training._owner() for name, training in self.items()}

@@ -30,13 +30,16 @@ class History:
         self.steps = 0
         self._runs: dict[str, Run] = {}
         self._counts: Counter[Mechanism] = Counter()
-        self._token, self._open, self._writer = token, "", self._identity()
+        self._token, self._open, self._writer = token, "", os.getpid()
         self._accountant = Accountant()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_writer": None}
+
     def record(self, mechanism: Mechanism) -> None:
-        if self._writer != self._identity():
+        if self._writer != os.getpid():
             # A forked or copied history must not continue the run that its original continues.
-            self._token, self._open, self._writer = new_token(), "", self._identity()
+            self._token, self._open, self._writer = new_token(), "", os.getpid()
         run = self._runs.get(self._open)
         if run is None or run.mechanism != mechanism:
             self._open, run = f"{self._token}-{len(self._runs)}", Run(mechanism, 0)
@@ -67,9 +70,6 @@ class History:
                 raise ValueError(f"it gives {mechanism} for steps taken with {self._runs[key].mechanism}")
             runs[key] = Run(mechanism, whole("a number of steps", steps, least=1))
         return runs
-
-    def _identity(self) -> tuple[int, int]:
-        return os.getpid(), id(self)
 
 
 class Budget:

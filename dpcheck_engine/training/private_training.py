@@ -15,7 +15,7 @@ from dpcheck_engine._bounds import Bounds, parse_bounds, trainable
 from dpcheck_engine._gradients.api import accumulate
 from dpcheck_engine._gradients.problem import LossFn
 from dpcheck_engine._gradients.template import Template
-from dpcheck_engine.training import checkpoints, replicas, update
+from dpcheck_engine.training import checkpoints, replicas, shares, update
 from dpcheck_engine.training.accounting import Mechanism, noise_for
 from dpcheck_engine.training.collation import on_device
 from dpcheck_engine.training.distribution import Ranks, refuse_wrappers
@@ -76,6 +76,7 @@ class PrivateTraining:
         self._planned_steps: int | None = None
         self._templates: dict[torch.device, Template] = {}
         self._not_private: NotPrivate | None = None
+        self._replicas_agree = False
         with ranks.together("setting up", self._outline):
             self._settings, records = check_arguments(model, dataset, loss_fn, options)
             self._size = records.size
@@ -92,8 +93,8 @@ class PrivateTraining:
                     "is not private. Use it only in tests.",
                     stacklevel=3,
                 )
-        replicas.synchronise(model, optimizer, ranks)
-        self._replicas_agree = True
+        shares.compare_datasets(records, ranks)
+        self._synchronise()
 
     @property
     def model(self) -> nn.Module:
@@ -159,14 +160,15 @@ class PrivateTraining:
             StateLeakError: The model writes data into its state.
         """
         ranks = self._ranks
-        with ranks.together("preparing a step", self._outline):
+        renewed = self._synchronised.differ_from(self._model)
+        with ranks.together("preparing a step", lambda: self._outline() | {"having new parameters": renewed}):
             # Read once, so that a hook that changes the settings in mid-step cannot part them.
             mechanism, bounds = self._mechanism(), parse_bounds(self._model, self._max_grad_norm)
             parameters = trainable(self._model)
             held = update.held_by(self._optimizer, parameters)
             self._require(1)
-        if not self._replicas_agree:
-            replicas.synchronise(self._model, self._optimizer, ranks)
+        if renewed or not self._replicas_agree:
+            self._synchronise()
         self._replicas_agree = False
         # Optimizers skip what has no gradient, so momentum and weight decay move nothing that is frozen.
         for tensor in held:
@@ -201,27 +203,32 @@ class PrivateTraining:
             scheduler: Its `step()` is called after each step.
             progress: Whether to show the bar. Only rank 0 does.
         """
-        if epochs is None and steps is None and self._planned_steps is not None:
-            total = max(0, self._planned_steps - self.steps)
-        else:
-            total = self._count_steps(epochs, steps)
-        if scheduler is not None and getattr(scheduler, "optimizer", self._optimizer) is not self._optimizer:
-            raise ValueError("scheduler is for another optimizer than the one that this run steps")
+        ranks = self._ranks
+        with ranks.together("starting to fit", lambda: {"the steps to take": total}):
+            if epochs is None and steps is None and self._planned_steps is not None:
+                total = max(0, self._planned_steps - self.steps)
+            else:
+                total = self._count_steps(epochs, steps)
+            if scheduler is not None:
+                update.check_scheduler(scheduler, self._optimizer)
         delta = self._settings.target_delta or 10.0 ** -max(5, len(str(self._size)))
-        bar = ProgressBar(total, self.epsilon, delta) if progress and self._ranks.rank == 0 else None
+        bar = ProgressBar(total, self.epsilon, delta) if progress and ranks.rank == 0 else None
         try:
             for _ in range(total):
                 self.step()
-                if scheduler is not None:
-                    scheduler.step()
-                if bar:
-                    bar.advance()
+                with ranks.together("finishing a step"):
+                    if scheduler is not None:
+                        scheduler.step()
+                    if bar:
+                        bar.advance()
         finally:
             if bar:
                 bar.close()
 
     def epsilon(self, delta: float | None = None) -> float:
         """Return an upper bound on the epsilon of all counted steps, at `delta` or else `target_delta`."""
+        if delta is None and self._settings.target_delta is None:
+            raise TypeError("delta must be a number, as in epsilon(1e-5), not None: there is no target_delta")
         delta = probability("delta", self._settings.target_delta if delta is None else delta)
         return self._history.epsilon(delta, self._mechanism())
 
@@ -269,6 +276,10 @@ class PrivateTraining:
             for name, penalty in clipped.penalty.items() if ranks.rank == 0 else ():
                 gradients[name] += penalty
         return gradients
+
+    def _synchronise(self) -> None:
+        replicas.synchronise(self._model, self._optimizer, self._ranks)
+        self._synchronised, self._replicas_agree = replicas.KnownParameters(self._model), True
 
     def _plan(self) -> float:
         """Set the planned steps and the budget, and return the noise multiplier to begin with."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import pickle
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +32,11 @@ class Records:
                 f"dataset must have a length and be indexed from 0, which a {type(dataset).__name__} is not: "
                 "each step draws its own sample. Pass the records themselves, such as `loader.dataset`."
             )
+        if hasattr(dataset, "iloc") and hasattr(dataset, "columns"):
+            raise TypeError(
+                f"dataset is a {type(dataset).__name__}, whose index selects columns and not records. "
+                'Pass `dataset.to_dict("records")`.'
+            )
         self.dataset, self.size = dataset, len(dataset)
         if settings.batch_size > self.size:
             raise ValueError(
@@ -47,14 +53,17 @@ class Records:
             index = torch.tensor(indices, device="cpu")
             return [Batch(tuple(t.index_select(0, index.to(t.device)) for t in self.dataset.tensors))]
         # Never `__getitems__`: a dataset's batched transform can pad one record to another's length.
-        return self.collate([self.dataset[index] for index in indices])
+        return self.collate([self.record(index) for index in indices])
+
+    def record(self, index: int) -> Any:
+        return collation.own_copy(self.dataset[index])
 
     def collate(self, records: list[Any]) -> list[Batch]:
         if self._collate_fn is None:
             return collation.collate_by_default(records)
         if self.promised:
             count = len(records)
-            return [collation.with_rows(self._collate_fn(records), count)]
+            return [collation.with_rows(collation.own_copy(self._collate_fn(records)), count)]
         return collation.collate_singly(self._collate_fn, records)
 
     def spread(self, count: int) -> range:
@@ -63,7 +72,7 @@ class Records:
 
     def spot_check(self) -> None:
         if self.promised and self._collate_fn is not None:
-            collation.spot_check(self._collate_fn, [self.dataset[i] for i in self.spread(_SPOT_CHECKED)])
+            collation.spot_check(self._collate_fn, [self.record(i) for i in self.spread(_SPOT_CHECKED)])
 
 
 class _Task(NamedTuple):
@@ -78,10 +87,13 @@ class _Work(Dataset[Any]):
     def __init__(self, records: Records) -> None:
         self._records = records
 
-    def __getitem__(self, task: _Task) -> tuple[list[Any], bool]:
+    def __getitem__(self, task: _Task) -> tuple[bytes, bool]:
         with secret_torch_seed(Stream(task.key), set()):
             batches = self._records.read(task.indices)
-        return [batch.build(value for _, value in batch.fields) for batch in batches], task.ends_step
+        # The loader's own queue takes a file descriptor for each tensor, and waits for ever for a result
+        # that it could not send.
+        collated = [batch.build(value for _, value in batch.fields) for batch in batches]
+        return pickle.dumps(collated, pickle.HIGHEST_PROTOCOL), task.ends_step
 
 
 class Draws:
@@ -95,9 +107,9 @@ class Draws:
         self._records, self._settings, self._keys = records, settings, keys
         self._share = range(keys.rank, records.size, world_size)
         self._limit = settings.max_physical_batch_size or records.size
-        self._ahead: Iterator[tuple[list[Any], bool]] | None = None
+        self._ahead: Iterator[tuple[bytes, bool]] | None = None
         record = records.dataset[0] if settings.public_record is None else settings.public_record
-        (self.example,) = records.collate([record])
+        (self.example,) = records.collate([collation.own_copy(record)])
         self._example_layout = collation.row_layout(self.example)
 
     def batches(self, step: int, device: torch.device) -> Iterator[Any]:
@@ -149,7 +161,7 @@ class Draws:
         ended = False
         while not ended:
             collated, ended = next(self._ahead)
-            yield from map(Batch, collated)
+            yield from map(Batch, pickle.loads(collated))
 
 
 def _sample(keys: Keys, step: int, share: range, batch_size: int, dataset_size: int) -> list[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import weakref
 from typing import Any
 
 import torch
@@ -10,6 +11,18 @@ from torch import Tensor, nn
 
 from dpcheck_engine.training.checkpoints import parameter_groups, without_numpy
 from dpcheck_engine.training.distribution import Ranks
+
+
+class KnownParameters:
+    """The parameters that a model had at one time. Each rank gives a later one its own random values."""
+
+    def __init__(self, model: nn.Module) -> None:
+        # Weak, so that a layer that is replaced is freed.
+        self._known = {name: weakref.ref(parameter) for name, parameter in model.named_parameters()}
+
+    def differ_from(self, model: nn.Module) -> bool:
+        known = self._known
+        return any(name not in known or known[name]() is not p for name, p in model.named_parameters())
 
 
 def outline(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:

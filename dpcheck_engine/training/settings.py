@@ -77,7 +77,10 @@ def count_steps(epochs: float | None, steps: int | None, dataset_size: int, batc
     """An epoch is a whole number of steps, so that epochs run one at a time add up to the same."""
     if epochs is not None and steps is None:
         # Rounded first, or 1.1 epochs of 100 steps would be 111.
-        return max(1, math.ceil(round(positive("epochs", epochs) * -(-dataset_size // batch_size), 6)))
+        total = round(positive("epochs", epochs) * -(-dataset_size // batch_size), 6)
+        if total == math.inf:
+            raise ValueError(f"epochs={epochs!r} is more steps than can be counted")
+        return max(1, math.ceil(total))
     if steps is not None and epochs is None:
         return whole("steps", steps, least=1)
     raise ValueError(f"give either epochs or steps, not epochs={epochs!r} and steps={steps!r}")

@@ -1,6 +1,7 @@
 import copy
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -24,7 +25,8 @@ from training.support import (
 )
 
 from dpcheck_engine import BudgetExceededError, CheckpointError
-from dpcheck_engine.training.accounting import epsilon_of
+from dpcheck_engine.training.accounting import Mechanism, epsilon_of
+from dpcheck_engine.training.history import History
 
 HERE = Path(__file__).parent
 
@@ -225,3 +227,24 @@ def test_a_version_1_file_still_loads():
     assert sorted(training._history.state().values()) == [[0.5, 2.0, 3], [0.5, 3.0, 2]]
     training.step()
     assert training.steps == 6
+
+
+def test_a_copy_counts_its_own_steps_even_at_the_address_of_its_original():
+    history, mechanism = History("token"), Mechanism(0.5, 1.0)
+    history.record(mechanism)
+    earlier = pickle.dumps(history)
+    history.record(mechanism)
+    later = history.state()
+    history.__dict__ = vars(pickle.loads(earlier))
+    history.record(mechanism)
+    history.merge(history.parse(later))
+    assert history.steps == 3
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+def test_saving_again_keeps_the_files_permissions(path):
+    training = with_adam()
+    training.save(path)
+    path.chmod(0o600)
+    training.save(path)
+    assert path.stat().st_mode & 0o777 == 0o600

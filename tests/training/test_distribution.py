@@ -73,6 +73,9 @@ def test_one_rank_or_all_may_save_and_no_rank_counts_a_step_twice(ranks):
         ("noise", "noise_multiplier: 1.0 on rank 0, 2.0 on rank 1"),
         ("frozen", "frozen parameters: [] on rank 0, ['0.weight', '0.bias'] on rank 1"),
         ("dataset", "dataset's size: 12 on rank 0, 13 on rank 1"),
+        ("subset", "ranks differ in the order of the dataset's records"),
+        ("length", "steps to take: 1 on rank 0, 2 on rank 1"),
+        ("scheduler", "ZeroDivisionError"),
         ("ddp", "wrapped in DistributedDataParallel"),
     ],
 )
@@ -84,3 +87,13 @@ def test_replicas_agree_again_after_errors_that_were_caught(ranks):
     first, second = ranks["errors"]
     assert first["unchanged"] and second["unchanged"]
     assert first["end"] == second["end"] and first["end"][-1] == 2
+
+
+def test_records_that_differ_between_ranks_warn_unless_they_are_random(ranks):
+    first, second = ranks["datasets"]
+    assert first["augmented"] == second["augmented"] == []
+    assert "epsilon does not hold" in second["shuffled"][0]
+
+
+def test_replicas_agree_on_any_buffer_and_on_layers_that_come_later(ranks):
+    torch.testing.assert_close(*ranks["growth"], rtol=0, atol=0)

@@ -154,3 +154,28 @@ def test_bad_federations():
         federate().round(steps=1, owners=["a", "d"])
     with pytest.raises(ValueError, match="distinct names"):
         federate().round(steps=1, owners=["a", "a"])
+
+
+def test_a_frozen_moving_average_carries_nothing_to_the_next_owner():
+    def with_teacher(model, batch):
+        with torch.no_grad():
+            model.teacher.weight.lerp_(model.student.weight, 0.5)
+        return loss_fn(lambda x: model.student(x) + model.teacher(x), batch)
+
+    model = nn.ModuleDict({"student": nn.Linear(4, 3), "teacher": nn.Linear(4, 3).requires_grad_(False)})
+    before = weights(model)
+    update = federate(model=model, loss=with_teacher).local_update("a", steps=3)
+    assert weights(model).equal(before)
+    assert set(update) == {"student.weight", "student.bias", "teacher.weight"}
+
+
+@pytest.mark.parametrize(
+    "buffer",
+    [torch.arange(3).expand(2, 3), torch.eye(3).to_sparse(), torch.tensor([torch.nan, -torch.inf])],
+    ids=["expanded", "sparse", "not finite"],
+)
+def test_a_round_leaves_any_constant_buffer_as_it_is(buffer):
+    model, before = make_model(), buffer.clone()
+    model.register_buffer("constant", buffer)
+    federate(model=model).round(steps=1)
+    torch.testing.assert_close(model.constant, before, equal_nan=True)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import os
+import pickle
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from training.support import build, clipped_sum, loss_fn, make_data, make_model,
 
 from dpcheck_engine.training.collation import collate_by_default, on_device
 from dpcheck_engine.training.randomness import Keys
-from dpcheck_engine.training.records import Draws, Records
+from dpcheck_engine.training.records import Draws, Records, _Task, _Work
 from dpcheck_engine.training.settings import Settings
 
 CPU = torch.device("cpu")
@@ -220,3 +221,55 @@ def test_workers_give_the_same_steps_and_survive_a_failure(tmp_path):
         sizes.add(runs[1].not_private.batch_size)
         assert (runs[0].not_private.losses < 1000).all() and (runs[1].not_private.losses >= 1000).all()
     assert 0 in sizes and max(sizes) > 2
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:This process .* is multi-threaded")
+def test_a_worker_sends_one_message_however_many_shapes_it_read():
+    settings = Settings(batch_size=3, max_grad_norm=1.0, noise_multiplier=1.0)
+    message, _ = _Work(Records(sequences(1, 2, 3), settings))[_Task([0, 1, 2], True, bytes(32))]
+    assert isinstance(message, bytes) and len(pickle.loads(message)) == 3
+
+    unsendable = [{"x": record, "call": lambda: None} for record in sequences(2, 2)]
+    with pytest.raises((AttributeError, pickle.PicklingError), match="local object"):
+        drawn(unsendable, num_workers=1)
+
+
+@pytest.mark.parametrize("reuser", ["dataset", "collate_fn"])
+@pytest.mark.parametrize("promised", [False, True])
+def test_a_reused_buffer_does_not_turn_every_record_into_the_last(reuser, promised):
+    model, records, buffer = make_model(), torch.randn(6, 4), torch.empty(6, 4)
+
+    class Reusing:
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            return {"x": buffer[0].copy_(records[index]) if reuser == "dataset" else records[index]}
+
+    def into_buffer(rows):
+        return {"x": torch.stack([row["x"] for row in rows], out=buffer[: len(rows)])}
+
+    collate_fn = into_buffer if reuser == "collate_fn" else default_collate if promised else None
+    expected = clipped_sum(model, records.split(1), unmasked_mean) / 6
+    options = {"collate_fn": collate_fn, "collate_is_per_sample": promised}
+    training = build(model, Reusing(), lambda model, batch: unmasked_mean(model, batch["x"]), **options)
+    torch.testing.assert_close(movement(training), expected)
+
+
+def test_a_collate_fn_that_changes_its_records_leaves_the_dataset_alone():
+    records = [{"x": torch.ones(4)} for _ in range(3)]
+    training = build(data=records, loss=unmasked_mean, collate_fn=lambda r: r[0].pop("x").mul_(2)[None])
+    training.fit(steps=2, progress=False)
+    assert all(record["x"].eq(1).all() for record in records)
+
+
+@pytest.mark.parametrize("value", [2**64 - 1, [1, 2**70], (), (None, None, None)])
+def test_what_no_tensor_can_hold_is_carried_as_an_entry(value):
+    (batch,) = drawn([{"x": 1.0, "other": value}] * 2)
+    assert batch["other"] == [value, value]
+
+
+@pytest.mark.parametrize("value", [np.ones(3, ">f4"), list(np.ones(3, "f4"))])
+def test_numpy_in_any_form_becomes_a_tensor(value):
+    (batch,) = drawn([{"x": value}] * 2)
+    torch.testing.assert_close(batch["x"], torch.ones(2, 3))

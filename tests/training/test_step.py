@@ -277,3 +277,12 @@ def test_on_a_terminal_the_bar_is_one_line_and_dates_its_epsilon(monkeypatch):
     shown = sys.stderr.getvalue()
     assert (shown.count("\r"), shown.count("\n")) == (20, 1)
     assert "3/20  epsilon inf at delta 1e-05 (step 2)" in shown
+
+
+def test_a_scheduler_that_cannot_step_is_refused_before_a_step_is_spent():
+    training = build()
+    with pytest.raises(TypeError, match=r"ReduceLROnPlateau cannot step on its own .*'metrics'"):
+        training.fit(steps=1, scheduler=torch.optim.lr_scheduler.ReduceLROnPlateau(training.optimizer))
+    with pytest.raises(TypeError, match="which 'cosine' has not"):
+        training.fit(steps=1, scheduler="cosine")
+    assert training.steps == 0

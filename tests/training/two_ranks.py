@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.utils.data import Subset
 from training.support import (
     Logged,
     build,
@@ -114,13 +115,48 @@ def errors(folder):
     found["ddp"] = failure(
         lambda: build(nn.parallel.DistributedDataParallel(make_model()), make=dpcheck.make_private)
     )
+    order = [*range(RANK, 12), *range(RANK)]
+    found["subset"] = failure(lambda: build(data=Subset(make_data(), order)))
+    found["length"] = failure(lambda: training.fit(steps=1 + RANK, progress=False))
+    scheduler = torch.optim.lr_scheduler.LambdaLR(training.optimizer, lambda step: 1 / (1 - step * RANK))
+    found["scheduler"] = failure(lambda: training.fit(steps=2, scheduler=scheduler, progress=False))
     return found
+
+
+def datasets(folder):
+    class Augmented(list):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x + torch.randn_like(x), y
+
+    records, warned = [make_data()[i] for i in range(12)], {}
+    for name, data in (("shuffled", records[RANK:] + records[:RANK]), ("augmented", Augmented(records))):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            build(data=data, noise_multiplier=1.0)
+        warned[name] = [str(each.message) for each in caught]
+    return warned
+
+
+def growth(folder):
+    torch.manual_seed(RANK)
+    model = make_model()
+    model.register_buffer("expanded", torch.randn(3).expand(2, 3))
+    model.register_buffer("sparse", torch.eye(3).tril(-RANK).to_sparse())
+    training = build(model, noise_multiplier=1.0)
+    seen = [model.expanded, model.sparse.to_dense()]
+    for _ in range(2):
+        model.requires_grad_(False).add_module("head", nn.Linear(3, 3))
+        training.optimizer.add_param_group({"params": model.head.parameters()})
+        training.step()
+        seen.append(weights(model))
+    return seen
 
 
 def main(folder):
     warnings.simplefilter("ignore")
     seen = {}
-    for scenario in (start, signal, noise, checkpoints, errors):
+    for scenario in (start, signal, noise, checkpoints, errors, datasets, growth):
         torch.manual_seed(RANK if scenario is start else 0)
         seen[scenario.__name__] = scenario(folder)
     torch.save(seen, folder / f"rank{RANK}.pt")

@@ -1,0 +1,67 @@
+"""Whether ranks number the records alike. If they do not, two shares can hold one record."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import os
+import warnings
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset
+
+from dpcheck_engine._gradients.batch import is_array
+from dpcheck_engine.training.distribution import Ranks
+from dpcheck_engine.training.randomness import Stream, secret_torch_seed
+from dpcheck_engine.training.records import Records
+
+_RECORDS, _READS, _VALUES = 16, 48, 256
+
+
+def compare_datasets(records: Records, ranks: Ranks) -> None:
+    """Raise for subsets that differ, and warn for records that do: a path or a rounding may be the cause."""
+    if ranks.size == 1:
+        return
+    order = "the order of the dataset's records (split and shuffle it with one seed on all ranks)"
+    with ranks.together("reading the dataset", lambda: {order: _digest(_selections(records.dataset))}):
+        own = _steady_fields(records)
+    first = json.loads(ranks.bytes_of(0, json.dumps(own).encode()))
+    with ranks.together("comparing the datasets"):
+        if odd := [f"`{name}`" for name, digest in own.items() if first.get(name, digest) != digest]:
+            warnings.warn(
+                f"ranks 0 and {ranks.rank} read different values of {', '.join(odd)} at the same indices. "
+                "Every rank must pass the whole dataset in one order: otherwise a step can draw a record "
+                "twice, and epsilon does not hold.",
+                stacklevel=4,
+            )
+
+
+def _selections(dataset: Any) -> list[Any]:
+    if isinstance(dataset, Subset):
+        return [*_selections(dataset.dataset), _digest(list(map(int, dataset.indices)))]
+    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else ()
+    return [selection for part in parts for selection in _selections(part)]
+
+
+def _steady_fields(records: Records) -> dict[str, str]:
+    """Digest each field of a few records, unless it changes between reads, as an augmented one does."""
+    seen: dict[str, dict[int, set[str]]] = {}
+    with secret_torch_seed(Stream(os.urandom(32)), set()):
+        for index in itertools.islice(itertools.cycle(records.spread(_RECORDS)), _READS):
+            for name, value in records.read([index])[0].fields:
+                seen.setdefault(name, {}).setdefault(index, set()).add(_digest(_some_values(value)))
+    return {name: _digest(reads) for name, reads in seen.items() if max(map(len, reads.values())) == 1}
+
+
+def _some_values(field: Any) -> list[Any]:
+    if isinstance(field, Tensor) or is_array(field):
+        flat = field.reshape(-1)
+        field = flat[:: max(1, len(flat) // _VALUES)].tolist()
+    # Other objects may print their address.
+    return [value for value in field if isinstance(value, (str, bytes, int, float))]
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
