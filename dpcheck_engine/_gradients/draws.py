@@ -185,8 +185,8 @@ class Draw:
         Return None for an op that must be called for each sample.
         """
         if rows is not None and op in _LIKE:
-            made = torch.empty_like(rows, **kwargs | {"memory_format": torch.contiguous_format})
-            return self._fill(made, _LIKE[op], (), {})
+            kwargs = kwargs | {"memory_format": torch.contiguous_format}
+            return self._fill(torch.empty_like(rows, **kwargs), _LIKE[op], (), {})
         if op in _FACTORIES:
             return self._fill(torch.empty([len(self._samples), *args[0]], **kwargs), _FACTORIES[op], (), {})
         if rows is not None and op in _FILLS:

@@ -95,7 +95,8 @@ class _ScriptAttributes(MutableMapping[str, Any]):
 
 class _Slots(MutableMapping[str, Any]):
     def __init__(self, holder: object) -> None:
-        self.holder, self.slots = holder, _slots_of(type(holder))
+        kind: type = type(holder)
+        self.holder, self.slots = holder, _slots_of(kind)
 
     def __getitem__(self, key: str) -> Any:
         try:
