@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
+import gc
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -33,6 +35,8 @@ from dpcheck.witness.randomness import random_state_kept
 
 T = TypeVar("T")
 
+_WORTH_COLLECTING = 100_000
+
 
 def check_subject(
     subject: Subject,
@@ -42,6 +46,28 @@ def check_subject(
 ) -> Report:
     """`inspect` gets the facts and each engine's findings, while the model is still as it was checked."""
     _validate(subject)
+    with contextlib.ExitStack() as cleanup:
+        report = _check(subject, options, progress, inspect, cleanup)
+    if (
+        sum(
+            parameter.numel()
+            for parameter in subject.model.parameters()
+            if not nn.parameter.is_lazy(parameter)
+        )
+        > _WORTH_COLLECTING
+    ):
+        # The graph is full of cycles, and training is about to need the memory that they hold.
+        gc.collect()
+    return report
+
+
+def _check(
+    subject: Subject,
+    options: Options,
+    progress: Callable[[str], None] | None,
+    inspect: Callable[[Facts, dict[str, list[Finding]]], None] | None,
+    cleanup: contextlib.ExitStack,
+) -> Report:
     progress = progress or (lambda phase: None)
     wrapping = wrapping_of(subject.model)
     batch_first = _setting("batch_first", options.batch_first, wrapping, default=True)
@@ -69,6 +95,8 @@ def check_subject(
         runs, failed_sizes = record_runs(
             bench, subject, plan, batch_first=batch_first, max_ops=options.max_ops, only=only
         )
+        for run in runs:
+            cleanup.callback(run.release)
         return (WeightlessFacts if bench.weightless else Facts)(
             subject=subject,
             bench=bench,
@@ -82,6 +110,7 @@ def check_subject(
             batch_first=batch_first,
             loss_reduction=loss_reduction,
             progress=progress,
+            for_opacus=ENGINES[engine].uses_hooks,
         )
 
     with bench.borrowed():

@@ -30,19 +30,13 @@ class Causes:
         return self.measured.coupled
 
 
-def _suspects_anything(run: Run) -> bool:
-    coupling = run.coupling
-    return bool(coupling.mixers or coupling.normalisers or coupling.routers) or any(
-        op.escapes for op in run.trace.ops
-    )
-
-
-def find_causes(bench: Bench, runs: list[Run], *, mean: bool) -> Causes:
+def find_causes(bench: Bench, runs: list[Run], *, mean: bool, weigh: bool = True) -> Causes:
+    """`weigh` keeps what it takes to compare single samples with the loop later."""
     agree_on_averages(runs)
-    first = measured = measure_separability(bench, runs[0], mean=mean, first=True)
+    first = measured = measure_separability(bench, runs[0], mean=mean, weigh=weigh)
     for run in runs[1:]:
-        if measured.faultless and _suspects_anything(run):
-            measured = measure_separability(bench, run, mean=mean, first=False)
+        if measured.faultless and run.suspects_coupling:
+            measured = measure_separability(bench, run, mean=mean, weigh=False)
     if measured.faultless:
         measured = first
 

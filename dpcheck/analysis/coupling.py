@@ -58,6 +58,11 @@ class Coupling:
     divisions: list[Op] = field(default_factory=list)
     routers: list[Op] = field(default_factory=list)
 
+    @property
+    def is_suspect(self) -> bool:
+        """A divisor towards which every sample counts the same cannot show a fault on this batch."""
+        return bool(self.mixers) or any(not op.effect.even for op in self.normalisers)
+
 
 def find_coupling(trace: Trace) -> Coupling:
     found = Coupling()

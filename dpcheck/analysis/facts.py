@@ -46,6 +46,7 @@ class Facts:
     batch_first: bool
     loss_reduction: str
     progress: Callable[[str], None]
+    for_opacus: bool = True
 
     @cached_property
     def parameter_names(self) -> dict[int, str]:
@@ -64,7 +65,8 @@ class Facts:
     @cached_property
     def causes(self) -> Causes:
         self.progress("comparing with the one-sample loop")
-        return find_causes(self.bench, self.runs, mean=self.loss_reduction == "mean")
+        weigh = self.for_opacus or any(call.rows == "undecided" for call in self.accepted_calls)
+        return find_causes(self.bench, self.runs, mean=self.loss_reduction == "mean", weigh=weigh)
 
     @cached_property
     def leaks(self) -> Leaks:

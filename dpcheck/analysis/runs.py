@@ -44,6 +44,22 @@ class Run:
     unhooked: Gradients
     writes: dict[str, Write]
 
+    @property
+    def suspects_coupling(self) -> bool:
+        coupling = self.coupling
+        return coupling.is_suspect or bool(coupling.routers) or any(op.escapes for op in self.trace.ops)
+
+    def release(self) -> None:
+        """Let go of autograd's nodes. Their hooks point back here, in cycles that no collector sees."""
+        for call in self.trace.calls:
+            if call.evidence:
+                call.evidence.input_nodes.clear()
+                call.evidence.output_nodes.clear()
+            call.evidence = None
+        for use in self.flow.unhooked:
+            use.node = None
+        self.flow.hooked_nodes.clear()
+
 
 class _TooLargeError(CannotCheckError):
     pass
@@ -176,6 +192,9 @@ def record_runs(
     for batch in batches:
         try:
             runs.append(record_run(bench, batch, plan, max_ops))
+            if len(runs) > 1 and not runs[-1].flow.unhooked and not runs[-1].suspects_coupling:
+                # Nothing will be measured against it, and it is as large as the model.
+                runs[-1].gradient = Gradients({})
         except _TooLargeError as error:
             raise CannotCheckError(str(error), subject.place) from None
         except (Exception, SystemExit) as error:

@@ -54,15 +54,16 @@ def batch_normaliser(facts: Facts, engine: Engine) -> Iterator[Fault]:
         message = _DIVISORS.get(op.effect.divides_by, "the loss is divided by a total over the batch")
         location = facts.places.op(divider).also(facts.places.nearest(op), label="counted here")
         remedy = "take each sample's own loss with reduction='none', and then the mean over the samples"
+        modules = [op.call.path] if op.call else []
         if not causes.confirmed:
             effect = "every checked sample counted the same; with unequal counts this is a fault"
-            yield Fault(message, location, effect, remedy, "note")
+            yield Fault(message, location, effect, remedy, "note", modules)
             continue
         gap = causes.measured.gap
         size = f" (the gradient is {percent(gap.overall)} off the samples' own, measured)" if gap else ""
         if engine.uses_hooks:
             effect = f"one sample rescales the others' gradients, so the privacy bound does not hold{size}"
-            yield Fault(message, location, effect, remedy)
+            yield Fault(message, location, effect, remedy, modules=modules)
         else:
             effect = f"the objective becomes the mean of the samples' own losses{size}"
-            yield Fault(message, location, effect, remedy, "warning")
+            yield Fault(message, location, effect, remedy, "warning", modules)

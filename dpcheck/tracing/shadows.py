@@ -7,6 +7,7 @@ tells one owner from several. Marks are kept per storage, so views and in-place 
 
 from __future__ import annotations
 
+import math
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -68,6 +69,10 @@ class Shadows:
             return None
         if shadow.compact is not None and shadow.compact_layout == layout_of(tensor):
             return shadow.compact
+        if shadow.compact is not None and shadow.compact_layout[3:] == (tensor.element_size(),):
+            return Marks(
+                *(_through_view(channel, shadow.compact_layout, tensor) for channel in shadow.compact)
+            )
         return Marks(*(_window(channel, tensor) for channel in self._flat(shadow, tensor)))
 
     def write(self, tensor: Tensor, marks: Marks | None) -> None:
@@ -116,6 +121,28 @@ class Shadows:
             shadow.flat = Marks(*(c.repeat_interleave(shadow.element_size // size) for c in shadow.flat))
         shadow.element_size = size
         return shadow.flat
+
+
+def _through_view(marks: Tensor, layout: Layout, view: Tensor) -> Tensor:
+    """Return a view's marks from those of its whole storage, without spreading them over every element."""
+    shape, strides = layout[:2]
+    length = math.prod(shape)
+    # The marks are the same throughout each aligned run of this many elements.
+    run = min((step for step, size in zip(strides, marks.shape, strict=True) if size > 1), default=length)
+    outer = [size if step >= run else 1 for size, step in zip(shape, strides, strict=True)]
+    by_run = marks.new_empty(length // run)
+    by_run.as_strided(outer, [step // run for step in strides]).copy_(marks)
+
+    # As many of the view's innermost axes as stay within one piece of a run need no marks of their own.
+    axes = sorted((step, size) for step, size in zip(view.stride(), view.shape, strict=True) if size > 1)
+    offset = int(view.storage_offset())
+    for count in range(len(axes), -1, -1):
+        piece = math.gcd(run, *(step for step, _ in axes[count:]))
+        if offset % piece + sum(step * (size - 1) for step, size in axes[:count]) < piece:
+            break
+    sizes = [size if step >= piece else 1 for size, step in zip(view.shape, view.stride(), strict=True)]
+    by_piece = by_run.repeat_interleave(run // piece)
+    return by_piece.as_strided(sizes, [step // piece for step in view.stride()], offset // piece)
 
 
 def _window(flat: Tensor, tensor: Tensor) -> Tensor:

@@ -89,7 +89,13 @@ class Gap:
 
 
 def gap_between(got: Gradients, wanted: Gradients) -> Gap:
-    return relative_gap(got.plus(wanted, -1).lengths(), wanted.lengths())
+    sizes = wanted.lengths()
+    # One parameter at a time, so that no third gradient is held.
+    differences = sizes | {
+        name: length(_precise(value) - wanted.by_name[name] if name in sizes else value)
+        for name, value in got.by_name.items()
+    }
+    return relative_gap(differences, sizes)
 
 
 def relative_gap(differences: dict[str, float], sizes: dict[str, float]) -> Gap:

@@ -40,6 +40,7 @@ def run_loop(bench: Bench, batch: Batch, *, mean: bool, penalty: Gradients, weig
         if weigh and count == batch.size:
             weighted.accumulate(gradient, sample_weight(part))
             lengths.append(sizes)
+        del gradient
     if not mean:
         expected.accumulate(penalty, 1 - count)
     return Loop(expected, weighted, lengths)

@@ -14,7 +14,7 @@ from dpcheck.witness.gradients import Gap, Gradients, gap_between
 from dpcheck.witness.loop import Loop, run_loop
 
 # Below this, float32 has shown that nothing is wrong. Above the second, it has shown that something is.
-_CLEAR, _BLATANT = 2e-4, 0.1
+_CLEAR, _BLATANT = 5e-4, 0.1
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,10 @@ class Separability:
         return not self.coupled and self.growth is None
 
 
-def measure_separability(bench: Bench, run: Run, *, mean: bool, first: bool) -> Separability:
+def measure_separability(bench: Bench, run: Run, *, mean: bool, weigh: bool) -> Separability:
     """Measure in the model's own precision, and again in float64 wherever that leaves a doubt."""
-    suspected = bool(run.coupling.mixers or run.coupling.normalisers)
-    loop, alone, gap = _against_loop(bench, run, run.gradient, mean, weigh=first)
+    suspected = run.coupling.is_suspect
+    loop, alone, gap = _against_loop(bench, run, run.gradient, mean, weigh=weigh)
     if gap is not None and gap.worst < _CLEAR and not suspected:
         return Separability(run, loop)
     native = Separability(run, loop, alone, gap)

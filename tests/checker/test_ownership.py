@@ -1,5 +1,7 @@
 """The graph's account of who owns each element, against what changing each sample really changes."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from torch import nn
 
 from dpcheck.batches import read_batch
 from dpcheck.tracing.recorder import Recorder
+from dpcheck.tracing.shadows import Shadows
 from dpcheck.tracing.trace import op_of
 
 SAMPLES = 3
@@ -99,3 +102,19 @@ def test_the_graph_has_module_and_line_on_each_node():
     nodes = [node for node in graph.nodes if op_of(node) and op_of(node).name in ("addmm", "tanh", "sum")]
     assert [node.meta["module"] for node in nodes] == ["0", "1", None]
     assert {node.meta["source"].user_place().file for node in nodes} == {__file__}
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_any_strided_view_reads_the_marks_of_its_elements(seed):
+    draw = random.Random(seed).randint
+    base = torch.zeros(4, 6, 2, 3).permute(*random.Random(seed).sample(range(4), 4))
+    owners = torch.randint(
+        5, [size if draw(0, 1) else 1 for size in base.shape], generator=torch.manual_seed(seed)
+    )
+    base.copy_(owners)
+    shadows = Shadows(5)
+    shadows.own(base, owners)
+    view = base.as_strided(
+        [draw(1, 3) for _ in range(3)], [(0, 1, 2, 3, 6, 12, 18)[draw(0, 6)] for _ in range(3)], draw(0, 30)
+    )
+    assert torch.equal(shadows.read(view).high.expand_as(view), view.to(torch.uint8) + 1)
