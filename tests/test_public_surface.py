@@ -10,6 +10,7 @@ import pytest
 import dpcheck
 import dpcheck_engine
 from dpcheck.rules import catalogue
+from dpcheck_engine.training.settings import Settings
 
 RULES = {
     "outside-use": "DP101 DP103",
@@ -48,6 +49,26 @@ def members(kind):
     return {name for name in (*fields, *vars(kind)) if not name.startswith("_")}
 
 
+def test_exported_names():
+    assert set(dpcheck.__all__) == {
+        *("check", "assert_ok", "Report", "Finding", "Place", "CheckError", "CannotCheckError"),
+        *(
+            "fix",
+            "FixResult",
+            "Rewrite",
+            "CannotFixError",
+            "make_private",
+            "make_federated",
+            "watch",
+            "Watcher",
+        ),
+    }
+    assert set(dpcheck_engine.__all__) == {
+        *("clipped_gradients", "ClippedGradients", "LoopFallbackWarning", "StateLeakError"),
+        *("PrivateTraining", "Federation", "BudgetExceededError", "CheckpointError"),
+    }
+
+
 def test_rule_codes_keep_their_kinds():
     pinned = {code: kind for kind, codes in RULES.items() for code in codes.split()}
     assert {code: rule.kind for code, rule in catalogue().items()} == pinned
@@ -58,6 +79,20 @@ def test_rule_codes_keep_their_kinds():
     [
         (dpcheck.check, CHECK),
         (dpcheck.assert_ok, CHECK),
+        (dpcheck.fix, "(model, batch, loss_fn, *, optimizer=None, freeze_batch_norm=False)"),
+        (dpcheck.watch, "(*, raise_on_error=True)"),
+        (
+            dpcheck.make_private,
+            "(model, optimizer, dataset, loss_fn, *, batch_size, max_grad_norm, **options)",
+        ),
+        (dpcheck.make_federated, "(model, make_optimizer, datasets, loss_fn, **options)"),
+        (
+            dpcheck_engine.PrivateTraining.fit,
+            "(self, epochs=None, *, steps=None, scheduler=None, progress=True)",
+        ),
+        (dpcheck_engine.PrivateTraining.epsilon, "(self, delta=None)"),
+        (dpcheck_engine.PrivateTraining.save, "(self, path, *, extra=None)"),
+        (dpcheck_engine.PrivateTraining.load, "(self, path)"),
         (dpcheck.watch, "(*, raise_on_error=True)"),
         (dpcheck_engine.clipped_gradients, "(model, batch, loss_fn, *, max_grad_norm)"),
     ],
@@ -75,12 +110,38 @@ def test_signatures(function, expected):
             "code kind severity message file line place related effect help modules parameters",
         ),
         (dpcheck.Watcher, "report"),
+        (dpcheck.FixResult, "model loss_fn rewrites report"),
+        (dpcheck.Rewrite, "kind message effect changes_function modules place related"),
+        (dpcheck.Watcher, "report"),
+        (dpcheck_engine.Federation, "round local_update save load"),
+        (
+            dpcheck_engine.PrivateTraining,
+            "step fit epsilon save load model optimizer batch_size sample_rate steps_per_epoch steps "
+            "noise_multiplier max_grad_norm not_private",
+        ),
         (dpcheck.Place, "file line column end_line end_column label"),
         (dpcheck_engine.ClippedGradients, "sums penalty norms losses non_finite path reason source"),
     ],
 )
 def test_members(kind, expected):
     assert members(kind) == set(expected.split())
+
+
+def test_training_options():
+    options = {field.name for field in dataclasses.fields(Settings)}
+    assert options == {
+        *(
+            "batch_size",
+            "max_grad_norm",
+            "noise_multiplier",
+            "target_epsilon",
+            "target_delta",
+            "epochs",
+            "steps",
+        ),
+        *("collate_fn", "collate_is_per_sample", "max_physical_batch_size", "num_workers", "public_record"),
+        *("host_noise", "seed"),
+    }
 
 
 def test_importing_and_explaining_load_no_torch():
