@@ -19,12 +19,12 @@ def rank() -> int:
 
 
 def is_due(count: int) -> bool:
-    """Tell whether to compare at this count: always at first, then ever more rarely, so that little is kept."""
+    """Tell whether to compare at this count: always at first, then ever more rarely, to keep little."""
     return count <= 64 or count % (1 << (count.bit_length() - 4)) == 0
 
 
 def first_among_ranks(key: str, value: object) -> str:
-    """Return the value of the first rank to offer one. No collective runs, so the script's keep their order."""
+    """Return the value of the first rank to offer one. It runs no collective, and so upsets none."""
     return internals.default_store().compare_set(f"dpcheck/{key}", "", str(value)).decode()
 
 

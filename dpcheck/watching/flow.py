@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dpcheck.watching import internals
-from dpcheck.watching.labels import NOTHING, Cut, Labels, Sample, joined
+from dpcheck.watching.labels import GENERATED, NOTHING, Cut, Labels, Sample, joined
 from dpcheck.watching.sites import here
 from dpcheck.watching.tables import IdTable
 from dpcheck.watching.writes import How
@@ -30,6 +30,7 @@ _PASSIVE = {
     *("retain_grad", "share_memory_", "detach_", "_set_grad_enabled", "__repr__", "__format__", "__bool__"),
 }
 _CUTS = {"__getitem__", "index_select", "split", "chunk", "narrow", "tensor_split"}
+_RANDOM = {"randn", "rand", "normal", "randn_like", "rand_like"}
 _READS_FIRST_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _AUGMENTED = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "pow", "floordiv", "mod")}
 _COPIES = {"copy_", "_foreach_copy_", "set data", "__setitem__"}
@@ -180,6 +181,8 @@ class Flow(TorchFunctionMode):
         labels = (
             NOTHING if kind == "factory" else self.labels(*inputs[: 1 if name in _READS_FIRST_ONLY else None])
         )
+        if name in _RANDOM:
+            labels |= {GENERATED}
         has_sample = any(isinstance(label, Sample) for label in labels)
         if kind == "escape":
             for label in labels:

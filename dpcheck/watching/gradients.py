@@ -44,7 +44,8 @@ def read_graph(losses: Sequence[Tensor]) -> tuple[LossShape, list[Tensor]]:
                 if leaf is None:
                     pending.append(child)
                 else:
-                    leaves.append(leaf)
+                    # In Opacus's `ew` mode a parameter is inside a tensor that refuses most ops.
+                    leaves.append(vars(leaf).get("orig_weight", leaf))
     dimensions = tuple(losses[0].shape) if losses else ()
     hooked = any(name.startswith("BackwardHookFunction") for name, _ in edges)
     return LossShape(hash((frozenset(edges), len(leaves))), factor, reduction, dimensions, hooked), leaves

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -73,3 +74,11 @@ def reduction_of(node: Any) -> str:
         if name in ("mean", "sum")
         else {1: "mean", 2: "sum"}.get(getattr(node, "_saved_reduction", 0), "")
     )
+
+
+def remove_hooks_of(owners: Sequence[object], module: torch.nn.Module) -> None:
+    """Remove the module's hooks that are methods of `owners`, for which there are no handles."""
+    for table in (module._forward_hooks, module._backward_hooks):
+        for key, hook in list(table.items()):
+            if any(getattr(getattr(hook, "func", hook), "__self__", None) is owner for owner in owners):
+                del table[key]

@@ -32,8 +32,8 @@ Labels = frozenset[Label]
 L = TypeVar("L", bound=Label)
 
 NOTHING: Labels = frozenset()
-# Weights that private steps have moved, and values that were read from outside the process.
-TRAINED, LOADED = Label(), Label()
+# Weights that private steps have moved, values that were read from outside the process, and random ones.
+TRAINED, LOADED, GENERATED = Label(), Label(), Label()
 
 
 @dataclass(eq=False, kw_only=True)
@@ -66,10 +66,11 @@ class Sample(Label):
     drawn: Drawn | None = None
     releases: int = 0
     plain_steps: int = 0
-    # Its own rows, for a cut that turns out to be all the data of one owner.
-    content: Records | None = None
+    # The rows themselves, if no loader delivered them.
+    tensor: weakref.ref[Any] | None = None
     # Its values reached Python, where they cannot be followed.
     escaped: bool = False
+    is_assumed: bool = False
     differentiated: Stack | None = None
     wiped: Stack | None = None
     # A finding of its own says why it had no step.
@@ -134,11 +135,10 @@ class Stint(Label):
 
     # All that it has visited since the weights were last overwritten, this dataset last.
     visited: list[Records]
-    # What the batches were drawn from, unless they were whole tensors; and whether they have come again.
-    dataset: Records | None
-    is_known: bool
+    last: Sample
+    # It has used no other sample since then.
+    is_sole: bool
     private: bool
-    site: Stack
     parameter: weakref.ref[Any]
     last_step: int
 
@@ -161,5 +161,7 @@ def joined(one: Labels, other: Labels) -> Labels:
     both = one | other
     if len(both) <= _MOST_OF_A_KIND:
         return both
-    kept = {kind: of_type(kind, both)[-_MOST_OF_A_KIND:] for kind in set(map(type, both)) - {Label}}
-    return (both & {TRAINED, LOADED}).union(*kept.values())
+    kept: dict[type, list[Label]] = {
+        kind: of_type(kind, both)[-_MOST_OF_A_KIND:] for kind in set(map(type, both)) - {Label}
+    }
+    return (both & {TRAINED, LOADED, GENERATED}).union(*kept.values())

@@ -73,6 +73,8 @@ def _find_wiped(loop: Loop, wrapper: Any, this: Pass, parameters: list[Tensor]) 
     wrapped = loop.models.wrapped.get(wrapper)
     if wrapped is None:
         return
+    if wrapped.forwards:
+        wrapped.forwards.pop()
     earlier, wrapped.last_pass = wrapped.last_pass, this
     if earlier is None or earlier.stepped:
         return

@@ -139,7 +139,7 @@ class Catalogue:
         self._by_digest: weakref.WeakValueDictionary[int, Records] = weakref.WeakValueDictionary()
 
     def of(self, source: Any, holder: object = None) -> Records:
-        """`holder` is what to remember the answer by, for a source such as a list that has no weak references."""
+        """`holder` stands in the cache for a source, such as a list, that has no weak references."""
         holder = source if hasattr(source, "__weakref__") or holder is None else holder
         version = version_of(source) if isinstance(source, Tensor) else _length(source)
         known = self._known.get(holder)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from dpcheck.watching.events import Drawn, Setup, Sizes, Skipped
-from dpcheck.watching.labels import NOTHING, Cut, Epoch, Labels, Sample, of_type, samples_in
+from dpcheck.watching.labels import GENERATED, NOTHING, Cut, Epoch, Labels, Sample, of_type, samples_in
 from dpcheck.watching.records import Records
 from dpcheck.watching.sites import here
 
@@ -54,20 +54,23 @@ class Samples:
             whole = source is None or source is rows or len(source) < len(rows)
             records = catalogue.of(rows if whole else source)
             cut.sample = Sample(
-                origin="whole" if whole else "cut", rows=len(rows), records=records, site=cut.site
+                origin="whole" if whole else "cut",
+                rows=len(rows),
+                records=records,
+                site=cut.site,
+                tensor=weakref.ref(rows),
             )
-        elif cut.sample.plain_steps and cut.sample.content is None:
-            cut.sample.content = catalogue.of(rows)
         return labels | {cut.sample}
 
     def behind(self, labels: Labels) -> list[Sample]:
         """Return the samples of a loss, allowing for a batch that went through Python or another thread."""
         samples, delivered = samples_in(labels), self.latest.delivered
-        untraced = delivered is not None and (
-            (delivered.escaped and not delivered.excused)
-            or threading.current_thread() is not self._loop.thread
-        )
-        if delivered is not None and untraced and all(sample.origin != "loader" for sample in samples):
+        if delivered is None or GENERATED in labels or any(sample.origin == "loader" for sample in samples):
+            return samples
+        is_lost = delivered.escaped or threading.current_thread() is not self._loop.thread
+        # A batch that has been followed to one loss has not been lost on the way to the next.
+        if is_lost and (delivered.is_assumed or delivered.differentiated is None):
+            delivered.is_assumed = True
             return [delivered]
         return samples
 

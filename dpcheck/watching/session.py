@@ -108,6 +108,8 @@ class Session:
         def run_and_finish(*args: Any, **kwargs: Any) -> Any:
             status = bootstrap(*args, **kwargs)
             if self.active:
+                if status and (self.journal.private_steps or self.journal.plain_steps):
+                    self.cannot_pass(f"a child process that was training exited with status {status}")
                 self.finish(complete=not status)
             return status
 

@@ -42,16 +42,22 @@ def _holds(node: Any, line: int) -> bool:
 
 
 def _calls(place: Place) -> list[ast.Call]:
-    return [node for node in _nodes(place.file) if isinstance(node, ast.Call) and _holds(node, place.line)]
+    """Return the calls on a line, starting with the one that ends where `place` does."""
+    calls = [node for node in _nodes(place.file) if isinstance(node, ast.Call) and _holds(node, place.line)]
+    return sorted(calls, key=lambda call: not _is_at(call, place))
+
+
+def _is_at(call: ast.Call, place: Place) -> bool:
+    own = _place(place.file, call)
+    return (own.end_line, own.end_column) == (place.end_line, place.end_column)
 
 
 def _keyword(site: Site, names: tuple[str, ...]) -> tuple[str, ast.keyword] | None:
+    calls = [(place, call) for place in places_of(site) for call in _calls(place)]
+    # A keyword of a call that is running beats one in a `dict(...)` among some call's arguments.
+    calls.sort(key=lambda found: not _is_at(found[1], found[0]))
     found = (
-        (place.file, keyword)
-        for place in places_of(site)
-        for call in _calls(place)
-        for keyword in call.keywords
-        if keyword.arg in names
+        (place.file, keyword) for place, call in calls for keyword in call.keywords if keyword.arg in names
     )
     return next(found, None)
 
@@ -105,6 +111,12 @@ def words_behind(site: Site, name: str | None = None) -> list[str]:
         roots = list(_calls(place)[:1]) if place and name is None else []
     words = [node for root in roots for node in ast.walk(root) if isinstance(node, ast.Name | ast.Attribute)]
     return [ast.unparse(node) for node in sorted(words, key=lambda node: (node.lineno, node.col_offset))]
+
+
+def first_argument(site: Site) -> str:
+    place = place_of(site)
+    calls = _calls(place) if place else []
+    return ast.unparse(calls[0].args[0]) if calls and calls[0].args else ""
 
 
 def _loops_around(place: Place) -> list[Any]:

@@ -39,7 +39,7 @@ class Updates:
         self._released[optimizer] = True
 
     def before(self, optimizer: Any, *, follows_ops: bool = False) -> None:
-        """`follows_ops` says that the step's own writes will be seen, as they are for the script's classes."""
+        """`follows_ops` says that the step's own writes are seen, as for a class of the script's."""
         loop, held = self._loop, held_by(optimizer)
         moving = [parameter for parameter in held if parameter.grad is not None]
         release = loop.accounts.last_release if self._released.pop(optimizer) else None
@@ -94,58 +94,55 @@ class Updates:
     ) -> Labels:
         loop, private = self._loop, release is not None
         sample = max(samples, key=lambda s: (s.origin == "loader", s.origin == "cut", s.time))
-        own = sample.content or sample.records
         carried = of_type(Stint, loop.flow.labels(*state_of(optimizer, moving)))
-        visited = []
+        visited, sole = [], True
         for earlier in carried:
             overwritten = loop.history.site("overwritten", *moving, after=earlier.last_step)
             new_weights = overwritten is not None or all(
                 earlier.parameter() is not p for p in held_by(optimizer)
             )
-            if (
-                not new_weights
-                and own is earlier.visited[-1]
-                and private == earlier.private
-                and len(carried) == 1
-            ):
-                earlier.last_step = clock()
-                return frozenset([earlier])
             if self._is_other_dataset(sample, earlier, new_weights):
-                loop.emit(
-                    Update(
-                        optimizer=optimizer,
-                        earlier=earlier,
-                        sample=sample,
-                        private=private,
-                        new_weights=new_weights,
-                        overwritten=overwritten,
-                        site=here(),
-                    )
+                update = Update(
+                    optimizer=optimizer,
+                    earlier=earlier,
+                    sample=sample,
+                    private=private,
+                    new_weights=new_weights,
+                    overwritten=overwritten,
+                    site=here(),
                 )
-            if not new_weights:
-                visited = [records for records in earlier.visited[-_MOST_VISITED:] if records is not own]
+                loop.emit(update)
+            if new_weights:
+                continue
+            sole = earlier.is_sole and earlier.last is sample
+            if sample.records is earlier.last.records and private == earlier.private and len(carried) == 1:
+                earlier.last, earlier.is_sole, earlier.last_step = sample, sole, clock()
+                return frozenset([earlier])
+            visited = [
+                records for records in earlier.visited[-_MOST_VISITED:] if records is not sample.records
+            ]
         stint = Stint(
-            visited=[*visited, own],
-            dataset=None if sample.origin == "whole" else sample.records,
-            is_known=sample.origin != "whole" or sample.content is not None,
+            visited=[*visited, sample.records],
+            last=sample,
+            is_sole=sole,
             private=private,
-            site=sample.site,
             parameter=weakref.ref(moving[0]),
             last_step=clock(),
         )
         return frozenset([stint])
 
     def _is_other_dataset(self, sample: Sample, earlier: Stint, new_weights: bool) -> bool:
+        last, are_whole = earlier.last, "whole" in (sample.origin, earlier.last.origin)
         if not new_weights:
-            # One whole tensor after another may be owners or mere batches.
-            return (
-                sample.origin != "whole"
-                and earlier.dataset is not None
-                and not sample.records.overlaps(earlier.dataset)
-            )
-        # A tensor that has been seen only once may be a batch of an endless stream.
-        known = earlier.is_known or sample.origin != "whole" or sample.content is not None
-        return known and not any(map((sample.content or sample.records).overlaps, earlier.visited))
+            # One whole tensor after another may be owners, or mere batches.
+            return not are_whole and not sample.records.overlaps(last.records)
+        # Rows that were all the data for several steps are an owner's, even if all owners share one tensor.
+        rows = [each.tensor() for each in (last, sample) if each.tensor is not None]
+        if earlier.is_sole and last.plain_steps > 1 and len(rows) == 2 and all(r is not None for r in rows):
+            return not self._loop.catalogue.of(rows[0]).overlaps(self._loop.catalogue.of(rows[1]))
+        # Tensors that are seen only once may be the batches of an endless stream.
+        is_stream = are_whole and max(last.plain_steps, sample.plain_steps) < 2
+        return not is_stream and not any(map(sample.records.overlaps, earlier.visited))
 
     def scheduler_built(self, scheduler: Any, optimizer: Any, kind: str) -> None:
         self._scheduled[scheduler] = clock()

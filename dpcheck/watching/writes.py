@@ -96,7 +96,7 @@ class Writes:
         @functools.wraps(hook)
         def watched(gradient: Tensor) -> Tensor | None:
             result, owner = hook(gradient), parameter()
-            if result is not None and owner is not None and session.listening:
+            if result is not None and owner is not None and session.active:
                 with session.observing(may_raise=False):
                     if self._loop.models.wrapper_of(owner) is not None:
                         self._compare(owner, gradient, result, site)

@@ -54,17 +54,16 @@ def install(loop: Loop) -> None:
     follow_scheduler(loop, opacus.schedulers._NoiseScheduler, "noise", lambda optimizer: optimizer)
     if not loop.session.is_whole_process:
         # An earlier cell of a notebook may have wrapped the model.
-        for found in gc.get_objects():
-            if AbstractGradSampleHooks in type(found).__mro__ and "_module" in {
-                *vars(found),
-                *getattr(found, "_modules", ()),
-            }:
-                if not isinstance(found, GradSampleHooks) or "autograd_grad_sample_hooks" in vars(found):
-                    _adopt(loop, found, Stack())
+        kinds = set(family(AbstractGradSampleHooks))
+        for found in [each for each in gc.get_objects() if type(each) in kinds]:
+            is_hooked = not isinstance(found, GradSampleHooks) or "autograd_grad_sample_hooks" in vars(found)
+            if is_hooked and "loss_reduction" in vars(found):
+                _adopt(loop, found, Stack())
 
 
 def family(kind: type) -> list[type]:
-    return [kind, *(member for child in kind.__subclasses__() for member in family(child))]
+    children: list[type] = kind.__subclasses__()
+    return [kind, *(member for child in children for member in family(child))]
 
 
 def _adopt(loop: Loop, wrapper: Any, site: Stack) -> None:

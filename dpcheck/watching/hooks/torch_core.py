@@ -48,7 +48,7 @@ def _follow_module_calls(loop: Loop, calls: _Calls) -> None:
     original, session, flow, models = nn.Module.__call__, loop.session, loop.flow, loop.models
 
     def is_unit(module: nn.Module) -> bool:
-        """A model is one step of the flow. A criterion, and what merely holds a private model, are looked into."""
+        """A model is one op. A criterion, and what merely holds a private model, are looked into."""
         if next(module.parameters(), None) is None:
             return False
         return models.wrapper_of(bare(module)) is not None or not models.holds_private(module)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from dpcheck.analysis.places import Places
-from dpcheck.checking import check_subject
 from dpcheck.engines.opacus_plan import plan_hooks
 from dpcheck.errors import CannotCheckError
 from dpcheck.reporting.findings import Finding
@@ -84,6 +83,9 @@ class ModelChecks:
     def check(self, step: Step, wrappers: list[Any]) -> None:
         if step.wrapped is None or step.wrapped.unmodelled:
             return
+        # A rule for loops gives the line that left the model in eval mode.
+        if step.error is not None and step.root is not None and not step.root.training:
+            return
         passes, last = step.passes, step.wrapped.last_pass
         if step.error is not None and last is not None and last not in passes:
             passes = [*passes, last]
@@ -103,7 +105,7 @@ class ModelChecks:
                     each.site,
                     each.shape.signature,
                     each.ghost,
-                    skips or len(passes) > 1,
+                    skips or len(passes) > 1 or any(sample.wiped for sample in samples),
                     step.rows_edited,
                 )
                 self._offer(self._form(reached, each), case, at_once=step.error is not None)
@@ -150,16 +152,17 @@ class ModelChecks:
             if twins is None:
                 return
             for replay, level in self._replays(case, twins):
-                if level == "alone" or self._is_faithful(replay, case, twins, compare=not is_late):
-                    if self._apply_rules(case, twins, replay, level):
-                        if level != "whole":
-                            self.unmeasured.add(case.signature)
-                        if level == "alone":
-                            self.unreplayed.add(case.signature)
-                            session.assume(
-                                f"the loss at {_line(case.site)} could not be replayed, so the model rules saw the model alone"
-                            )
-                        return
+                is_faithful = level == "alone" or self._is_faithful(replay, case, twins, compare=not is_late)
+                if is_faithful and self._apply_rules(case, twins, replay, level):
+                    if level != "whole":
+                        self.unmeasured.add(case.signature)
+                    if level == "alone":
+                        self.unreplayed.add(case.signature)
+                        session.assume(
+                            f"the loss at {_line(case.site)} could not be replayed, "
+                            "so the model rules saw the model alone"
+                        )
+                    return
         session.cannot_pass(
             "the model could not be run again on its batch, so the model rules were not applied",
             place_of(case.site),
@@ -226,6 +229,9 @@ class ModelChecks:
         )
 
     def _apply_rules(self, case: _Case, twins: Twins, replay: Replay, level: str) -> bool:
+        # It loads the bundled engine, which may be the very import that has just loaded torch.
+        from dpcheck.checking import check_subject
+
         wrapper = case.wrappers[0]
         rows_are_batch = all(replay.size in call.inputs[0].shape[:2] for call in case.program.calls)
         batch = replay.batch(_ENOUGH if replay.resizable and rows_are_batch else None)

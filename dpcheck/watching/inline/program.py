@@ -98,7 +98,7 @@ class Program:
 
     @property
     def may_hold_its_size(self) -> bool:
-        """Tell whether any number may have been computed from the batch's size, as in `x.view(len(x), -1)`."""
+        """Tell whether any number may come from the batch's size, as in `x.view(len(x), -1)`."""
         if self.recording.reads_sizes:
             return any(number not in (-1, 0, 1, 2) and number != -100 for number in self.numbers)
         return any(_multiple(number, self.size) for number in self.numbers)
@@ -110,7 +110,7 @@ class Program:
         self.formulas = [_multiple(number, self.size) or _line(number, 0) for number in self.numbers]
 
     def fit_formulas(self, earlier: Program) -> None:
-        """Compare with the same loss on a batch of another size. A loop over the samples leaves them unset."""
+        """Compare with the same loss at another size. A loop over the samples leaves them unset."""
         if _outline(self) == _outline(earlier):
             pairs = zip(earlier.numbers, self.numbers, strict=True)
             self.formulas = [_through(earlier.size, old, self.size, new) for old, new in pairs]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -33,6 +34,8 @@ class Node:
     arguments: Any
     frame: Frame | None
     with_gradients: bool
+    # The oldest turn of the loop that it reads from.
+    turn: int
     time: int = field(default_factory=clock)
     # For a private model: the values of its input tensors.
     inputs: tuple[Tensor, ...] = ()
@@ -93,15 +96,19 @@ class Tape:
         self._scalars: list[tuple[float, Made]] = []
         self._calls: list[Node] = []
         self._criteria: list[Stack] = []
-        self._length, self._reads_sizes = 0, False
+        self._turn, self._length, self._reads_sizes = 0, 0, False
 
     @property
     def _is_on(self) -> bool:
         return len(self._loop.models.wrapped) > 0
 
     def clear(self) -> None:
-        self._made.clear()
-        self._outside, self._scalars, self._calls, self._criteria = {}, [], [], []
+        """Start a new turn. A graph that awaits its backward pass outlasts one, and no more."""
+        for tensor, made in self._made.items():
+            if tensor.grad_fn is None or made.node.turn != self._turn:
+                self._made.pop(tensor)
+        self._turn += 1
+        self._outside, self._scalars, self._calls, self._criteria = {}, [], self._calls[-1:], []
         self._length, self._reads_sizes = 0, False
 
     def note_size_read(self) -> None:
@@ -131,7 +138,16 @@ class Tape:
         if self._length > _LONGEST:
             self.clear()
         self._length += 1
-        return Node(target, map_leaves(self._refer, (args, kwargs)), _users_frame(), torch.is_grad_enabled())
+        turns = [self._turn]
+
+        def refer(value: Any) -> Any:
+            found = self._refer(value)
+            if isinstance(found, Made):
+                turns.append(found.node.turn)
+            return found
+
+        arguments = map_leaves(refer, (args, kwargs))
+        return Node(target, arguments, _users_frame(), torch.is_grad_enabled(), min(turns))
 
     def _keep(self, node: Node | None, outputs: list[Tensor]) -> None:
         if node is not None:
@@ -144,13 +160,15 @@ class Tape:
             return
         if outputs:
             self._keep(self._node(function, args, kwargs), outputs)
-        elif function in _SCALARS and args[0] in self._made and isinstance(result, int | float):
-            # Small whole numbers are more often axes and sizes.
-            if result != int(result) or (result > 4 and not self._is_a_size(result)):
-                self._scalars = [(result, Made(self._node(function, args, kwargs), 0)), *self._scalars[:7]]
+        elif function in _SCALARS and args[0] in self._made and self._is_distinctive(result):
+            self._scalars = [(result, Made(self._node(function, args, kwargs), 0)), *self._scalars[:7]]
 
-    def _is_a_size(self, number: float) -> bool:
-        return any(number in outside.tensor.shape for outside in self._outside.values())
+    def _is_distinctive(self, number: Any) -> bool:
+        """Tell whether a later equal number must be this one. A small whole number is more often a size."""
+        if not isinstance(number, int | float) or not math.isfinite(number):
+            return False
+        is_size = any(number in outside.tensor.shape for outside in self._outside.values())
+        return number != int(number) or (number > 4 and not is_size)
 
     def prepare_write(self, function: Any, args: Any, kwargs: Any, targets: list[Tensor]) -> Node | None:
         if not self._is_on or len(targets) != 1 or self._loop.flow.parameter_behind(targets[0]) is not None:

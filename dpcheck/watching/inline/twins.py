@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dpcheck.engines.opacus_wrapping import remove_opacus_hooks
 from dpcheck.tracing import births
+from dpcheck.watching import internals
 
 
 class Twins:
@@ -19,6 +20,7 @@ class Twins:
     def __init__(self, roots: Sequence[nn.Module], wrappers: Sequence[Any]) -> None:
         # The hooks that hold a wrapper are removed from the copy, so it need not be copied.
         self._memo: dict[int, Any] = {id(wrapper): wrapper for wrapper in wrappers}
+        self._wrappers = wrappers
         twins = [self._copy(root) for root in roots]
         self.model = twins[0] if len(twins) == 1 else nn.ModuleList(twins)
         self._private = {id(part) for root in roots for part in (*root.modules(), *root.parameters())}
@@ -33,6 +35,7 @@ class Twins:
         twin = copy.deepcopy(root, self._memo)
         for module in root.modules():
             other = self._memo[id(module)]
+            internals.remove_hooks_of(self._wrappers, other)
             if _is_hooked(module):
                 vars(other).pop("activations", None)
                 vars(other).pop("max_batch_len", None)

@@ -57,12 +57,9 @@ def accumulated_samples(loop: Loop, event: Step | Release) -> Iterator[Fault]:
         yield _fault(event.passes, step, "this step adds up several Poisson samples", twice)
     for sample in event.samples:
         passes = [each for each in event.passes if sample in each.samples]
-        if len(passes) > 1 and 0 < sample.rows < sum(each.rows for each in passes) and not step.rows_edited:
-            # Parts of a sample may each have generated rows appended, but none is as large as the whole.
-            if sum(each.rows >= sample.rows for each in passes) > 1:
-                yield _fault(
-                    passes, step, "one sample goes through several backward passes in one step", twice
-                )
+        # Parts of a sample may each have generated rows appended, but none is as large as the whole.
+        if sum(each.rows >= sample.rows > 0 for each in passes) > 1 and not step.rows_edited:
+            yield _fault(passes, step, "one sample goes through several backward passes in one step", twice)
 
 
 def _fault(passes: list[Pass], step: Step, message: str, effect: str) -> Fault:

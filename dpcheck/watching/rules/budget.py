@@ -73,7 +73,8 @@ def budget_exceeded(loop: Loop, event: Counted | End) -> Iterator[Fault]:
     account.plan, release = None, counted.release
     release.setup.plan = None
     yield Fault(
-        f"step {steps} takes epsilon to {spent:.3g}, past the target of {plan.epsilon:.3g} that was planned for {count(plan.steps, 'step')}",
+        f"step {steps} takes epsilon to {spent:.3g}, past the target of {plan.epsilon:.3g} "
+        f"that was planned for {count(plan.steps, 'step')}",
         locate(
             (None if as_planned else loop.history.site("scheduled", release.owner), ""),
             (

@@ -83,7 +83,7 @@ def _shifted(loop: Loop, step: Step, bounds: Any, first: list[Any], remedy: str)
             for deed in ("added", "toggled")
         ]
         yield Fault(
-            f"{subject_of(wrong, 'has', 'have')} no bound, or another's, since the trainable parameters changed",
+            f"{subject_of(wrong, 'has', 'have')} no bound, or another's, since the parameters changed",
             locate(*causes, *_given_at(step.setup.site), (step.site, TAKES_EFFECT)),
             "Opacus deals the bounds out by position at every step",
             f"set max_grad_norms and max_grad_norm anew: {remedy}",
@@ -105,13 +105,15 @@ def _misordered(loop: Loop, step: Step, bounds: Any, remedy: str) -> Iterator[Fa
     # The bounds and the groups may both be built from the same parts, in the same order.
     if len(_sources(words)) > 1 and _sources(words) == _sources(own_words):
         return
-    if set(own_words[-1:] + own_words[3:4]) & {word for word in words if "." not in word} - {"p", "torch"}:
+    if syntax.first_argument(built) in words:
         return
     follows_model = bool(_sources(words))
     yield Fault(
-        f"the bounds {'follow' if follows_model else 'may follow'} the model's order, but Opacus deals them out in the optimizer's",
+        f"the bounds {'follow' if follows_model else 'may follow'} the model's order, "
+        "but Opacus deals them out in the optimizer's",
         locate(*_given_at(step.setup.site), (built, "the optimizer's order is set here")),
-        f"{subject_of(wrong, 'gets', 'get')} a bound that {'was' if follows_model else 'may have been'} meant for another parameter",
+        f"{subject_of(wrong, 'gets', 'get')} a bound "
+        f"that {'was' if follows_model else 'may have been'} meant for another parameter",
         remedy,
         "error" if follows_model else "warning",
         parameters=wrong,

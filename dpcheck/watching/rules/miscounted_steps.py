@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 def steps_miscounted(loop: Loop, event: Counted | End) -> Iterator[Fault]:
     """The accountant counts other steps than those that are taken.
 
-    It is given a lower sample rate or more noise than the step has, or it misses steps: it was never attached,
-    or `attach_step_hook` put another hook in its place.
+    It is given a lower sample rate or more noise than the step has, or it misses steps: it was never
+    attached, or `attach_step_hook` put another hook in its place.
 
     Example:
         model, optimizer, loader = make_private()
@@ -40,7 +40,10 @@ def steps_miscounted(loop: Loop, event: Counted | End) -> Iterator[Fault]:
     if release.step is None:
         return
     if event.noise_multiplier > release.noise_multiplier * (1 + 1e-6):
-        message = f"the accountant counts a noise multiplier of {event.noise_multiplier:.3g}, but the step has {release.noise_multiplier:.3g}"
+        message = (
+            f"the accountant counts a noise multiplier of {event.noise_multiplier:.3g}, "
+            f"but the step has {release.noise_multiplier:.3g}"
+        )
         yield _fault(
             loop, event, message, (loop.history.site("noise set", release.owner), "the noise is changed here")
         )
@@ -57,7 +60,9 @@ def steps_miscounted(loop: Loop, event: Counted | End) -> Iterator[Fault]:
                 else None
             )
         if rate is not None and rate > event.rate * (1 + 1e-3):
-            message = f"the accountant counts a sample rate of {event.rate:.3g}, but the records are drawn at {rate:.3g}"
+            message = (
+                f"the accountant counts a sample rate of {event.rate:.3g}, but the real one is {rate:.3g}"
+            )
             built = sample.drawn.sampler_built if sample.drawn else None
             yield _fault(
                 loop,

@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from dpcheck.rules._rule import Fault, loop_rule
-from dpcheck.tracing.sources import Stack
 from dpcheck.watching.events import Step
 from dpcheck.watching.rules._shared import TAKES_EFFECT
 from dpcheck.watching.sites import locate
 
 if TYPE_CHECKING:
     from dpcheck.watching.loop import Loop
-    from dpcheck.watching.models import Wrapped
 
 
 @loop_rule("DP725", kind="lost-gradient", on=(Step,))
@@ -64,9 +62,11 @@ def no_per_sample_gradient(loop: Loop, step: Step) -> Iterator[Fault]:
             effect,
             "call enable_hooks() before the private pass",
         )
-    elif waiting and (calls := _unmatched_calls(wrapped)):
+    elif waiting and (
+        calls := list(wrapped.forwards)[: -1 if step.failed_in("capture_activations_hook") else None]
+    ):
         at = locate(*((call, "or here") for call in calls), backward, (step.site, TAKES_EFFECT))
-        message = "the model is called with gradients on, and no backward pass follows"
+        message = "the model is called with gradients on, and no backward pass follows before its next call"
         yield Fault(
             message,
             at,
@@ -88,7 +88,3 @@ def no_per_sample_gradient(loop: Loop, step: Step) -> Iterator[Fault]:
         yield Fault(
             message, at, effect, "call zero_grad, backward and step in this order, for an empty batch too"
         )
-
-
-def _unmatched_calls(wrapped: Wrapped) -> list[Stack]:
-    return list(dict.fromkeys(wrapped.forwards))[:-1] if len(set(wrapped.forwards)) > 1 else []

@@ -48,6 +48,6 @@ def ranks_sample_alike(loop: Loop, drawn: Drawn) -> Iterator[Fault]:
                 (drawn.loader_built, "the loader is built here"),
                 (here(), "the sample is drawn here"),
             ),
-            "they pick the same positions, so records are not sampled independently, as the accountant assumes",
+            "they pick the same positions, so records are not drawn independently, as the accountant assumes",
             "give each rank a seed of its own, such as seed + rank",
         )

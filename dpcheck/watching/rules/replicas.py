@@ -48,23 +48,24 @@ def replicas_disagree(loop: Loop, release: Release) -> Iterator[Fault]:
                 if is_late
                 else "the ranks train on the same records with an optimizer for one process",
                 locate((replicated, ""), made_private, (release.site, TAKES_EFFECT)),
-                "each rank takes a step of its own, so the replicas part and the accountant misses the other ranks' releases",
+                "each rank takes its own step, so the replicas part and each accountant misses releases",
                 "wrap the model in Opacus's DifferentiallyPrivateDistributedDataParallel before make_private",
             )
         return
     for sample in release.samples:
-        if sample.drawn and not sample.drawn.is_shared_out and setup.releases == 1:
-            if exchange.first_among_ranks(f"records/{sample.records.digest}", own) != own:
-                at = locate(
-                    (sample.drawn.sampler_built, ""), made_private, (sample.site, "the sample is drawn here")
-                )
-                effect = "a record can be drawn by several ranks at once, and so move the sum by more than the bound"
-                yield Fault(
-                    "each rank samples all the records",
-                    at,
-                    effect,
-                    "build the DPDataLoader with distributed=True",
-                )
+        if sample.drawn is None or sample.drawn.is_shared_out or setup.releases > 1:
+            continue
+        if exchange.first_among_ranks(f"records/{sample.records.digest}", own) != own:
+            at = locate(
+                (sample.drawn.sampler_built, ""), made_private, (sample.site, "the sample is drawn here")
+            )
+            effect = "several ranks can draw one record, which then moves the sum by more than the bound"
+            yield Fault(
+                "each rank samples all the records",
+                at,
+                effect,
+                "build the DPDataLoader with distributed=True",
+            )
     if step.wrapped and step.wrapped.unmodelled:
         return
     weights = str(loop.fingerprints.of_weights(release.parameters))
@@ -83,5 +84,5 @@ def replicas_disagree(loop: Loop, release: Release) -> Iterator[Fault]:
                 (release.site, TAKES_EFFECT),
             ),
             "the ranks add up gradients of different models",
-            "start every rank from the same weights, and make every change to weights and settings on all of them",
+            "start every rank from the same weights, and change weights and settings on all alike",
         )

@@ -61,7 +61,8 @@ def loss_scaled(loop: Loop, event: Step | Release) -> Iterator[Fault]:
         return
     if declared != step.optimizer.loss_reduction:
         yield Fault(
-            f"the model is wrapped with loss_reduction={declared!r}, and the optimizer with {step.optimizer.loss_reduction!r}",
+            f"the model is wrapped with loss_reduction={declared!r}, "
+            f"and the optimizer with {step.optimizer.loss_reduction!r}",
             locate(
                 (syntax.argument(step.setup.site, "loss_reduction"), ""),
                 (syntax.argument(site, "loss_reduction"), "the model's"),
@@ -90,18 +91,22 @@ def loss_scaled(loop: Loop, event: Step | Release) -> Iterator[Fault]:
                 "drop the scale, and use bfloat16",
             )
         # Where the loss could be run at other sizes, the model rules have measured this.
-        elif factor == 1 and each.shape.reduction not in ("", declared) and not each.ghost:
-            if each.shape.signature in loop.model_checks.unmeasured:
-                yield Fault(
-                    f"the loss is a {each.shape.reduction} over the batch, but loss_reduction is {declared!r}",
-                    locate(
-                        (each.loss_site, ""),
-                        (syntax.argument(site, "loss_reduction") or site, "the reduction is declared here"),
-                        (each.site, TAKES_EFFECT),
-                    ),
-                    "each sample's gradient is scaled by the size of its batch",
-                    f"take the {declared}, or declare loss_reduction={each.shape.reduction!r}",
-                )
+        elif (
+            factor == 1
+            and each.shape.reduction not in ("", declared)
+            and not each.ghost
+            and each.shape.signature in loop.model_checks.unmeasured
+        ):
+            yield Fault(
+                f"the loss is a {each.shape.reduction} over the batch, but loss_reduction is {declared!r}",
+                locate(
+                    (each.loss_site, ""),
+                    (syntax.argument(site, "loss_reduction") or site, "the reduction is declared here"),
+                    (each.site, TAKES_EFFECT),
+                ),
+                "each sample's gradient is scaled by the size of its batch",
+                f"take the {declared}, or declare loss_reduction={each.shape.reduction!r}",
+            )
 
 
 def _counts_parts(divisor: float, passes: list[Pass]) -> bool:

@@ -37,11 +37,11 @@ def trainable_set_changed(loop: Loop, step: Step) -> Iterator[Fault]:
     if step.wrapped is None or step.wrapped.unmodelled:
         return
     history, since = loop.history, step.wrapped.time
-    remedy = "unwrap the model with to_standard_module(), change it, and call make_private again on the same engine"
+    remedy = "call to_standard_module(), change the model, and make it private again on the same engine"
     later = ((step.wrapped.site, "Opacus hooks the model here"), (step.site, TAKES_EFFECT))
     held = set(map(id, step.optimizer.params))
     # What no private optimizer holds gets no private step. The rules for optimizers say if it should.
-    if unhooked := {name: p for name, p in step.unhooked.items() if id(p) in held or step.error}:
+    if unhooked := {name: p for name, p in step.unhooked.items() if id(p) in held}:
         made, toggled = (history.site(deed, *unhooked.values(), after=since) for deed in ("built", "toggled"))
         what = subject_of(
             unhooked, *(("was put in", "were put in") if made else ("was unfrozen", "were unfrozen"))

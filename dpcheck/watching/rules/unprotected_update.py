@@ -69,7 +69,7 @@ def _fault(update: RawUpdate, entered: Site) -> Fault:
     else:
         remedy = "move the weights only by gradients that the private step has noised"
     return Fault(
-        f"{'this step' if by_optimizer else 'this write'} moves weights by private data, with no clipping and no noise",
+        f"this {'step' if by_optimizer else 'write'} moves weights by private data, unclipped and unnoised",
         at,
         "one record can change the result without limit, and epsilon does not count it",
         remedy,

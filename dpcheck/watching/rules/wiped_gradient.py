@@ -53,7 +53,8 @@ def accumulated_gradient_dropped(loop: Loop, event: Wiped | Release) -> Iterator
     for sample in earlier.samples:
         sample.wiped = event.cleared
     # A penalty's gradient is lost in the same way, but a generator's pass through the model is meant to be.
-    if event.cleared is None and (earlier.ghost or not earlier.shape.passes_hooks):
+    reads_records = any(sample.origin != "whole" for sample in earlier.samples)
+    if event.cleared is None and (reads_records or not earlier.shape.passes_hooks):
         for sample in earlier.samples:
             sample.excused = True
         skips = [place for sample in earlier.samples[:1] for place in syntax.skips(sample.site)]

@@ -1,0 +1,54 @@
+"""Short loops, each added to the prelude of the rules' examples. The files in `variants` hold them."""
+
+import re
+from pathlib import Path
+
+import pytest
+from watching.harness import assert_matches_marks
+
+from dpcheck.rules._reference import LOOP_PRELUDE
+
+pytest.importorskip("opacus")
+
+HELPERS = """
+import copy, io, math
+import torch.nn.functional as F
+from opacus.accountants import RDPAccountant
+from opacus.data_loader import DPDataLoader
+from opacus.optimizers import DPOptimizer
+from opacus.utils.batch_memory_manager import BatchMemoryManager
+from torch.utils.data import Subset
+
+features, labels = dataset.tensors
+
+def other_data(size=64):
+    return TensorDataset(torch.randn(size, 6), torch.randint(3, (size,)))
+
+def train_on(loss_of, model, optimizer, loader):
+    for x, y in loader:
+        optimizer.zero_grad()
+        loss_of(x, y).backward()
+        optimizer.step()
+
+def by_hand():
+    private = DPOptimizer(optimizer, noise_multiplier=1.0, max_grad_norm=1.0, expected_batch_size=32)
+    private.attach_step_hook(engine.accountant.get_optimizer_hook_fn(sample_rate=0.25))
+    return GradSampleModule(model), private
+"""
+
+
+def variants():
+    for file in sorted(Path(__file__).with_name("variants").glob("*.txt")):
+        parts = re.split(r"^## (.+)\n", file.read_text(), flags=re.MULTILINE)[1:]
+        for name, source in zip(parts[::2], parts[1::2], strict=True):
+            yield pytest.param(name, source, id=f"{file.stem}: {name}")
+
+
+@pytest.mark.parametrize(("name", "source"), list(variants()))
+def test_variant_gets_its_verdict(name, source, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(f"{LOOP_PRELUDE}\n{HELPERS}\n{source}")
+    report = assert_matches_marks(script)
+    assert any("could not be replayed" in text for text in report.assumptions) == ("opaque" in name), str(
+        report
+    )
