@@ -78,6 +78,8 @@ def times(workload: dict[str, Any], count: int, *, watched: bool) -> list[float]
 def held() -> tuple[int, int]:
     """Return the bytes of Python's live allocations, and the number of live tensors."""
     gc.collect()
+    # The interpreter's cache of attribute names fills for hundreds of steps, up to a fixed size.
+    sys._clear_type_cache()
     return tracemalloc.get_traced_memory()[0], sum(type(each) is torch.Tensor for each in gc.get_objects())
 
 

@@ -16,13 +16,23 @@ class Patches:
         self.undo = contextlib.ExitStack()
         self._waiting: dict[str, list[Callable[[], None]]] = {}
         self._finding: set[str] = set()
+        self._originals: dict[int, tuple[Any, Any]] = {}
+        self.undo.callback(self._restore_copies, set(sys.modules))
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         if name in vars(owner):
             self.undo.callback(setattr, owner, name, vars(owner)[name])
+            self._originals.setdefault(id(value), (value, vars(owner)[name]))
         else:
             self.undo.callback(delattr, owner, name)
         setattr(owner, name, value)
+
+    def _restore_copies(self, earlier: set[str]) -> None:
+        """A module that was imported meanwhile may have bound a replacement to a name of its own."""
+        for module in [module for name, module in list(sys.modules.items()) if name not in earlier]:
+            table = vars(module) if type(module) is ModuleType else {}
+            for name in [name for name, value in table.items() if id(value) in self._originals]:
+                table[name] = self._originals[id(table[name])][1]
 
     def when_imported(self, name: str, install: Callable[[], None]) -> None:
         if name in sys.modules:
