@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import os
 import sys
+import traceback
 from typing import Any
 
 import click
@@ -13,8 +15,10 @@ from dpcheck.commands.epsilon import epsilon
 from dpcheck.commands.fix import fix
 from dpcheck.commands.init import init
 from dpcheck.commands.noise import noise
+from dpcheck.commands.output import Refusal
 from dpcheck.commands.rule import rule
 from dpcheck.commands.run import run
+from dpcheck.reporting.text import one_line
 
 _HELP_OPTIONS = ["-h", "--help"]
 # As shells report it. Click's own 1 would read as a fault in the model.
@@ -35,6 +39,11 @@ class _DefaultGroup(click.Group):
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             sys.exit(_INTERRUPTED)
+        except (click.ClickException, click.Abort, click.exceptions.Exit):
+            raise
+        except Exception as error:
+            # Python would exit 1, which reads as a fault in the model.
+            raise _as_refusal(error) from error
 
     def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         formatter.write_usage(ctx.command_path, "[OPTIONS] [TARGET]...")
@@ -47,6 +56,27 @@ class _DefaultGroup(click.Group):
                 [record for record in records if record and record[0].startswith("-")], col_max=24
             )
         self.format_commands(ctx, formatter)
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    if os.environ.get("DPCHECK_TRACEBACK"):
+        traceback.print_exception(error)
+    if isinstance(error, OSError):
+        _drop_unwritable_output()
+        return Refusal(one_line(f"dpcheck could not finish: {error}"))
+    return Refusal(
+        one_line(f"internal error in dpcheck: {type(error).__name__}: {error}")
+        + ". This is dpcheck's own fault, not the model's; set DPCHECK_TRACEBACK=1 for details"
+    )
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes stdout once more as it exits, and a failure then would replace the exit code."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        with open(os.devnull, "wb") as nothing:
+            os.dup2(nothing.fileno(), sys.stdout.fileno())
 
 
 @click.group(

@@ -35,12 +35,6 @@ if TYPE_CHECKING:
 )
 @click.option("--trust-remote-code", is_flag=True, help="Let an hf: model run the code that comes with it.")
 @click.option(
-    "--max-ops",
-    type=int,
-    metavar="N",
-    help=f"Refuse a forward pass with more ops than this.  [default: {Options().max_ops}]",
-)
-@click.option(
     "--select", metavar="CODES", multiple=True, help="Report only these codes or prefixes: DP1,DP203."
 )
 @click.option("--ignore", metavar="CODES", multiple=True, help="Do not report these codes or prefixes.")
@@ -94,6 +88,12 @@ def check(
         if output.file and os.path.realpath(output.file) in map(os.path.realpath, gate.baselines):
             raise ConfigError("--output-file names the baseline, which the report would replace")
         outcomes = output.write(gate.outcomes(ProgressLine(sys.stderr)), len(plan.checks))
+        if plan.passed_over:
+            click.echo(
+                f"warning: not checked: {one_line(', '.join(plan.passed_over))}. A directory stands only for "
+                "the files that define `make_model`; a bare `dpcheck` checks every configured target",
+                err=True,
+            )
         for path, size in gate.write_baselines().items() if update_baseline else ():
             click.echo(f"{printable(display_path(str(path)))} now holds {count(size, 'finding')}.", err=True)
     except ConfigError as error:

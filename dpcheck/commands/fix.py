@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from dpcheck.commands.options import target_options
+from dpcheck.commands.output import Output, color_option
 from dpcheck.errors import CannotCheckError
 from dpcheck.loading.inputs import InputSpec
 from dpcheck.loading.targets import Target
@@ -38,6 +39,7 @@ _ENGINE = "dpcheck"
     show_default=True,
     help="A report for people, or one for programs.",
 )
+@color_option
 def fix(
     target: str,
     freeze_batch_norm: bool,
@@ -45,7 +47,9 @@ def fix(
     loss: str | None,
     batch_first: bool | None,
     loss_reduction: str | None,
+    max_ops: int | None,
     output_format: str,
+    color: str,
 ) -> None:
     """Show the rewrites that TARGET needs for the bundled engine, and the lines that apply them.
 
@@ -54,17 +58,21 @@ def fix(
     Exits 0 if the rewritten model passes, 1 if a fault remains, and 2 if it could not be checked or
     rewritten.
     """
-    from rich.console import Console
     from rich.text import Text
 
     from dpcheck.reporting.fixes import FixLayout, json_text
 
-    options = Options(engine=_ENGINE, batch_first=batch_first, loss_reduction=loss_reduction)
+    options = Options(
+        engine=_ENGINE,
+        batch_first=batch_first,
+        loss_reduction=loss_reduction,
+        max_ops=max_ops or Options().max_ops,
+    )
     outcome = _fix_target(Target(target, inputs, loss, options), freeze_batch_norm)
     if output_format == "json":
         click.echo(json_text(outcome))
     else:
-        console = Console()
+        console = Output(color=color).console(sys.stdout)
         layout = FixLayout(console.width if console.is_terminal else None)
         console.print(Text("\n").join(layout.fix(outcome)), soft_wrap=True)
     sys.exit(exit_code([outcome.after]))

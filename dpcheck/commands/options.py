@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from dpcheck.loading.inputs import InputSpec, parse_inputs
-from dpcheck.subject import LOSS_REDUCTIONS
+from dpcheck.subject import LOSS_REDUCTIONS, Options
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -20,6 +20,12 @@ def _parse_inputs(
         return parse_inputs(texts)
     except ValueError as error:
         raise click.BadParameter(str(error)) from error
+
+
+def _above_zero(context: click.Context, option: click.Parameter, number: int | None) -> int | None:
+    if number is not None and number < 1:
+        raise click.BadParameter(f"expected a whole number above 0, not {number}")
+    return number
 
 
 _TARGET_OPTIONS = (
@@ -47,11 +53,18 @@ _TARGET_OPTIONS = (
         type=click.Choice(LOSS_REDUCTIONS),
         help="How the loss is declared to combine samples.  [default: as the model is wrapped, else mean]",
     ),
+    click.option(
+        "--max-ops",
+        type=int,
+        metavar="N",
+        callback=_above_zero,
+        help=f"Refuse a forward pass with more ops than this.  [default: {Options().max_ops}]",
+    ),
 )
 
 
 def target_options(command: Command) -> Command:
-    """Add the arguments `inputs`, `loss`, `batch_first` and `loss_reduction`."""
+    """Add the arguments `inputs`, `loss`, `batch_first`, `loss_reduction` and `max_ops`."""
     for option in reversed(_TARGET_OPTIONS):
         command = option(command)
     return command

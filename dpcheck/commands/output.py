@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import importlib
 import io
@@ -39,11 +40,16 @@ class Output:
     def console(self, stream: IO[str]) -> Console:
         from rich.console import Console
 
+        class RaisingConsole(Console):
+            def on_broken_pipe(self) -> None:
+                # Rich would exit 1, whatever the verdict.
+                raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
+
         if self.color == "always":
-            return Console(file=stream, force_terminal=True, color_system="standard", no_color=False)
+            return RaisingConsole(file=stream, force_terminal=True, color_system="standard", no_color=False)
         # Left to itself, rich would keep bold and underline under NO_COLOR.
         is_plain = self.color == "never" or os.environ.get("NO_COLOR") or isinstance(stream, io.StringIO)
-        return Console(file=stream, color_system=None if is_plain else "auto")
+        return RaisingConsole(file=stream, color_system=None if is_plain else "auto")
 
     def write(self, arriving: Iterable[Outcome], targets: int = 1) -> list[Outcome]:
         """Report on `targets` outcomes, and return them. Formats for people print each as it arrives."""
@@ -91,6 +97,15 @@ def _writable(context: click.Context, option: click.Parameter, path: Path | None
     return path
 
 
+color_option = click.option(
+    "--color",
+    type=click.Choice(["auto", "always", "never"]),
+    default="auto",
+    metavar="WHEN",
+    help="auto, always or never. With auto, only on a terminal and without NO_COLOR.",
+)
+
+
 def output_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add the three options, which reach the command as one argument, `output: Output`."""
 
@@ -108,13 +123,7 @@ def output_options(command: Callable[..., Any]) -> Callable[..., Any]:
         callback=_writable,
         help="Write the report here, and a line for each finding to stderr.",
     )
-    @click.option(
-        "--color",
-        type=click.Choice(["auto", "always", "never"]),
-        default="auto",
-        metavar="WHEN",
-        help="auto, always or never. With auto, only on a terminal and without NO_COLOR.",
-    )
+    @color_option
     @functools.wraps(command)
     def with_output(*args: Any, output_format: str, output_file: Path | None, color: str, **rest: Any) -> Any:
         return command(*args, output=Output(output_format, output_file, color), **rest)

@@ -19,7 +19,9 @@ Excludes = Callable[[Path, bool], bool]
 
 _NEVER_SEARCHED = ("__pycache__", "__pypackages__", "node_modules", "site-packages", "dist-packages")
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
-_DEFINITION = re.compile(rb"^(\xef\xbb\xbf)?\s*(def\s+make_model\b|make_model\s*[:=])", re.MULTILINE)
+_DEFINITION = re.compile(
+    rb"^(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*(def\s+make_model\b|make_model\s*[:=])", re.MULTILINE
+)
 
 
 def python_files(directory: Path, excludes: Excludes) -> Iterator[Path]:
@@ -40,10 +42,16 @@ def _walk(folder: Path, excludes: Excludes, ignores: list[tuple[Path, GitIgnoreS
         raise ConfigError(f"cannot search {display_path(str(folder))}: {cause}") from error
     for path in paths:
         is_directory = os.path.isdir(path)
-        if not (_is_searched(path) if is_directory else path.suffix == ".py" and os.path.isfile(path)):
+        if not (_is_searched(path) if is_directory else _is_source(path)):
             continue
         if not excludes(path, is_directory) and not _is_ignored(path, is_directory, ignores):
             yield from _walk(path, excludes, ignores) if is_directory else [path]
+
+
+def _is_source(path: Path) -> bool:
+    # A broken link may be a model in a submodule that was not fetched. Hidden ones are editors' locks.
+    is_lost = not os.path.exists(path) and not path.name.startswith(".")
+    return path.suffix == ".py" and (is_lost or os.path.isfile(path))
 
 
 def _is_searched(folder: Path) -> bool:
@@ -93,10 +101,12 @@ def defines_make_model(path: Path) -> bool:
         source = path.read_bytes()
     except OSError:
         return True
-    if b"make_model" not in source:
+    # Without the zero bytes, UTF-16 is searched too.
+    text = source.replace(b"\0", b"")
+    if b"make_model" not in text:
         return False
     tree = parse_source(source)
-    return bool(_DEFINITION.search(source)) if tree is None else _binds_make_model(tree)
+    return bool(_DEFINITION.search(text)) if tree is None else _binds_make_model(tree)
 
 
 def is_main_guard(node: ast.AST) -> bool:
@@ -109,7 +119,11 @@ def _binds_make_model(node: ast.AST) -> bool:
         return node.name == "make_model"
     if isinstance(node, ast.Assign | ast.AnnAssign):
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-        return any(isinstance(target, ast.Name) and target.id == "make_model" for target in targets)
+        return any(
+            isinstance(part, ast.Name) and part.id == "make_model" and isinstance(part.ctx, ast.Store)
+            for target in targets
+            for part in ast.walk(target)
+        )
     if isinstance(node, ast.expr) or is_main_guard(node):
         return False
     return any(map(_binds_make_model, ast.iter_child_nodes(node)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,7 +16,10 @@ class PathPatterns:
         self.base = base
         # Git reads a backslash as an escape and `./` as a name, where people mean a separator and the base.
         written = [pattern.replace("\\", "/") for pattern in patterns]
-        self._spec = GitIgnoreSpec.from_lines(text[1:] if text.startswith("./") else text for text in written)
+        try:
+            self._spec = GitIgnoreSpec.from_lines(t[1:] if t.startswith("./") else t for t in written)
+        except re.error as error:
+            raise ValueError(f"a pattern is malformed: {error.msg}") from error
 
     def matches(self, path: str, *, is_directory: bool = False) -> bool:
         relative = beneath(path, self.base)

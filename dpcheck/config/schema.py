@@ -91,6 +91,13 @@ def _selectors(value: Any, base: Path) -> tuple[str, ...]:
     return tuple(found)
 
 
+def _selection(value: Any, base: Path) -> tuple[str, ...]:
+    # Two unset variables in `--select "$A,$B"` must not turn a gate green.
+    if found := _selectors(value, base):
+        return found
+    raise BadSetting("it names no code, so every model would pass. `ALL` selects every rule")
+
+
 def _inputs(value: Any, base: Path) -> Any:
     texts = _texts(value, base)
     try:
@@ -154,7 +161,7 @@ _SHARED_KEYS: dict[str, Reader] = {
     "max-ops": _count,
     "timeout": _seconds,
     "strict": _switch,
-    "select": _selectors,
+    "select": _selection,
     "ignore": _selectors,
     "per-file-ignores": _ignores_by(_patterns),
     "per-module-ignores": _ignores_by(_text),

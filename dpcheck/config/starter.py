@@ -106,7 +106,8 @@ def append_table(path: Path, table: str) -> None:
         tomllib.loads(before + addition)
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(
-            f"cannot add a table to {path.name} ({error}). Add this by hand: {table}"
+            f"cannot add a table to {path.name} ({error}). Write `tool = {{...}}` as tables such as "
+            "[tool.ruff], and run `dpcheck init` again"
         ) from error
     content = path.read_bytes() if os.path.exists(path) else b""
     encoding = encoding_of(content)

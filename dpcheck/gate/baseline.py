@@ -16,6 +16,7 @@ from dpcheck.config import ConfigError
 from dpcheck.config.files import read_text
 from dpcheck.files import write_atomically
 from dpcheck.gate.anchoring import path_in_library
+from dpcheck.gate.occurrences import repeats
 from dpcheck.gate.plan import Check
 from dpcheck.reporting.findings import Finding
 from dpcheck.reporting.fingerprints import code_at
@@ -32,13 +33,13 @@ class Entry:
     code: str
     severity: str
     source: str
-    # The modules and parameters that it concerns.
+    # The modules and parameters that it concerns, and the code of further lines that have the same fault.
     names: tuple[str, ...]
     # For whoever reviews the file. Its wording may change between releases, so it is never compared.
     message: str = field(compare=False)
 
     def covers(self, other: Entry) -> bool:
-        """A finding that has become an error, or has spread to more layers, is a new one."""
+        """A finding that has become an error, or has spread to more layers or lines, is a new one."""
         return (
             (self.file, self.code, self.source) == (other.file, other.code, other.source)
             and self.severity in ("error", other.severity)
@@ -67,7 +68,7 @@ def entry_for(finding: Finding, baseline: Path) -> Entry:
         finding.code,
         finding.severity,
         code_at(place) if is_own_code else "",
-        tuple(sorted({*finding.modules, *finding.parameters})),
+        tuple(sorted([*{*finding.modules, *finding.parameters}, *map(code_at, repeats(finding))])),
         finding.message,
     )
 

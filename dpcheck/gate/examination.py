@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from dpcheck.engines import ENGINES
 from dpcheck.gate import baseline
 from dpcheck.gate.anchoring import anchored, is_own
+from dpcheck.gate.occurrences import Occurrences, line_of
 from dpcheck.gate.plan import Check
 from dpcheck.gate.suppressions import Comments, Suppression
 from dpcheck.isolation import Progress
@@ -76,13 +77,15 @@ class Examination:
         from dpcheck.judging import findings_by_engine, report_for
         from dpcheck.outlining import outline_of
 
+        self._occurrences = Occurrences(facts)
         options = self.check.target.options
         is_ghost = options.engine == "opacus" and facts.wrapping is not None and facts.wrapping.ghost
         engine = ENGINES["opacus-ghost" if is_ghost else options.engine]
         hidden_codes = _error_codes(by_engine[engine.name]) - options.ignored
         if hidden_codes and not _error_codes(self._sift(by_engine[engine.name]).kept):
             # The rules of last resort gave way to errors that will not be shown, and must now have their say.
-            by_engine = findings_by_engine(facts, engine, options.ignored | hidden_codes)
+            again = findings_by_engine(facts, engine, options.ignored | hidden_codes)
+            by_engine = {name: _with_last_resort(found, again[name]) for name, found in by_engine.items()}
         sifted = self._sift(report_for(facts, engine, by_engine).findings)
         kept = {name: self._sift(findings).kept for name, findings in by_engine.items()}
         verdicts = {name: _verdict(findings) for name, findings in kept.items()}
@@ -103,15 +106,16 @@ class Examination:
 
     def _sift(self, findings: list[Finding]) -> _Sifted:
         kept, hidden = [], Counter[str]()
-        for finding in (anchored(finding, self.root, self._stand_ins) for finding in findings):
-            hiding = self._comments.hiding(finding)
-            self._used.update(hiding)
-            if self.check.selection.ignores(finding):
-                hidden["ignored"] += 1
-            elif hiding:
-                hidden["suppressed"] += 1
+        for finding in findings:
+            answers = [(found, self._answer(found)) for found in self._on_each_line(finding)]
+            if unanswered := [found for found, answer in answers if not answer]:
+                kept.append(unanswered[0])
             else:
-                kept.append(finding)
+                hidden[answers[0][1]] += 1
+        # A finding may have moved to another line.
+        kept.sort(
+            key=lambda f: (f.severity == "note", f.severity != "error", f.file or "", f.line or 0, f.code)
+        )
         if self.check.baseline is None:
             return _Sifted(kept, hidden, [])
         faults = [finding for finding in kept if finding.severity != "note"]
@@ -120,6 +124,21 @@ class Examination:
         hidden["baselined"] = len(known)
         new = [finding for index, finding in enumerate(faults) if index not in known]
         return _Sifted(new + [finding for finding in kept if finding.severity == "note"], hidden, entries)
+
+    def _on_each_line(self, finding: Finding) -> list[Finding]:
+        first = anchored(finding, self.root, self._stand_ins)
+        lines = {line_of(first.place): first}
+        for other in self._occurrences.elsewhere(finding):
+            other = anchored(other, self.root, ())
+            if other.file and is_own(other.file, self.root):
+                lines.setdefault(line_of(other.place), other)
+        return list(lines.values())
+
+    def _answer(self, finding: Finding) -> str:
+        """Return the field of `Hidden` for what leaves the finding out, or nothing if it stays."""
+        hiding = self._comments.hiding(finding)
+        self._used.update(hiding)
+        return "ignored" if self.check.selection.ignores(finding) else "suppressed" if hiding else ""
 
     def _judged_files(self) -> set[str]:
         files = {self.check.file} if self.check.file else set()
@@ -142,6 +161,11 @@ class Examination:
         """Return the codes whose rules may not have run, so that their absence shows nothing."""
         rules = catalogue().values()
         return {rule.code for rule in rules if rule.last_resort and (had_errors or self.check.target.meta)}
+
+
+def _with_last_resort(known: list[Finding], again: list[Finding]) -> list[Finding]:
+    """`known` also holds the errors of later passes, which the facts of the first pass cannot give again."""
+    return known + [found for found in again if catalogue()[found.code].last_resort and found not in known]
 
 
 def _error_codes(findings: list[Finding]) -> frozenset[str]:

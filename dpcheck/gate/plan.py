@@ -46,6 +46,8 @@ class Plan:
     jobs: int
     # These are all the configured targets, so what none of them needs is not needed.
     is_complete: bool
+    # Configured targets that lie in a directory among the arguments, and that its search does not find.
+    passed_over: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,8 @@ def make_plan(
     planner = _Planner(configuration, [*configuration.overrides, flags], trust_remote_code)
     checks = [check for text in arguments for check in planner.given(text)] or planner.configured()
     is_complete = not arguments and _last(configuration.overrides, "targets") is None
-    return Plan(checks, _last(planner.layers(configuration.own), "jobs", 1), is_complete)
+    jobs = _last(planner.layers(configuration.own), "jobs", 1)
+    return Plan(checks, jobs, is_complete, planner.passed_over(arguments, checks))
 
 
 def _last(layers: Sequence[Layer], key: str, default: Any = None) -> Any:
@@ -128,6 +131,18 @@ class _Planner:
             return self._file(text, named)
         paths = self._search(named.folder)
         return [check for path in paths for check in self._file(display_path(str(path)), _at(path, named))]
+
+    def passed_over(self, arguments: Sequence[str], checks: list[Check]) -> tuple[str, ...]:
+        given = [_Named(text, self.configuration.directory, {}) for text in arguments if text]
+        checked = {check.reference for check in checks}
+        labels = []
+        for folder in filter(None, (named.folder for named in given)):
+            for named in self._listed(self.configuration.governing(folder)):
+                reference = named.reference
+                if reference and not named.folder and reference not in checked:
+                    home = Path(reference.source) if reference.is_file else named.directory
+                    labels += [_label(named)] * home.is_relative_to(folder)
+        return tuple(dict.fromkeys(labels))
 
     def _file(self, label: str, named: _Named) -> list[Check]:
         """Check one target as its own configuration would, once for each entry there."""

@@ -53,6 +53,11 @@ class Gate:
             preload(_SHARED_IMPORTS)
         tasks = [self._task(number, check, line) for number, check in enumerate(checks, 1)]
         ledger = _Ledger()
+        keys = [
+            (check.baseline, baseline.key_of(check, check.baseline)) if check.baseline else None
+            for check in checks
+        ]
+        sharers = Counter(keys)
         held: deque[tuple[Check, Examined]] = deque()
         with contextlib.ExitStack() as cleanup:
             answers = cleanup.enter_context(contextlib.closing(run_each(tasks, self.plan.jobs)))
@@ -60,6 +65,9 @@ class Gate:
                 cleanup.callback(line.clear)
             for number, (check, answer) in enumerate(zip(checks, answers, strict=True), 1):
                 examined = _unchecked(check, answer) if isinstance(answer, CannotCheckError) else answer
+                if sharers[keys[number - 1]] > 1:
+                    # The entries that this check does not meet may be another's, of the same target.
+                    examined = dataclasses.replace(examined, stale=0)
                 self._entries.append((check, examined.entries if examined.outcome.report else None))
                 ledger.note(check, examined)
                 held.append((check, examined))

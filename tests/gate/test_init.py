@@ -49,7 +49,7 @@ def test_what_is_there_keeps_every_byte(project, dpcheck):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [("[project", "not valid TOML"), ("tool = { ruff = {} }", "cannot add a table")]
+    ("content", "cause"), [("[project", "not valid TOML"), ("tool = { ruff = {} }", "as tables such as")]
 )
 def test_file_that_cannot_be_added_to_is_left_alone(project, dpcheck, content, cause):
     path = project.write("pyproject.toml", header=content)
