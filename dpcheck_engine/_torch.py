@@ -120,6 +120,16 @@ def seed_fully(generator: torch.Generator, digest: Callable[[int], bytes]) -> No
         generator.set_state(state)
 
 
+def onednn_is_exact() -> bool:
+    """Tell whether oneDNN is switched on, and computes float32 products in float32."""
+    backend: Any = torch.backends.mkldnn
+    return backend.enabled and backend.matmul.fp32_precision in ("none", "ieee")
+
+
+def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+
+
 def is_cond(func: Any) -> bool:
     return isinstance(func, torch._ops.HigherOrderOperator) and func.name() == "cond"
 

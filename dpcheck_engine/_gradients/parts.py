@@ -14,6 +14,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from dpcheck_engine._gradients.products import add_product
+
 # Elements in a temporary copy: small enough to stay in a CPU's cache, and to leave peak memory alone.
 CHUNK = 1 << 21
 
@@ -118,7 +120,7 @@ class Product(Part):
             left, right = (factor.to(weights.dtype) for factor in self.select(piece).factors())
             scale = weights[piece, None, None]
             left, right = (left * scale, right) if left.shape[2] < right.shape[2] else (left, right * scale)
-            matrix.addmm_(left.flatten(0, 1).T, right.flatten(0, 1), beta=0 if overwrite else 1)
+            add_product(matrix, left.flatten(0, 1).T, right.flatten(0, 1), overwrite=overwrite)
             overwrite = False
 
 

@@ -42,6 +42,8 @@ def own_copy(node: Any) -> Any:
     A dataset or a collator that fills one buffer again and again would otherwise turn every record of a
     sample into the last one, which would then count many times.
     """
+    if type(node) in _NUMBERS:
+        return node
     if isinstance(node, Tensor):
         return node.detach().clone().requires_grad_(node.requires_grad)
     if is_array(node):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dpcheck_engine._gradients.parts import Outer, worth_deferring
 from dpcheck_engine._gradients.per_sample import Group, PerSample
+from dpcheck_engine._gradients.products import product
 from dpcheck_engine._gradients.rules.registry import rule
 from dpcheck_engine._torch import aten
 
@@ -19,7 +20,7 @@ def mm(group: Group, op: Any, a: Tensor, b: Tensor) -> Any:
         return NotImplemented
     height, width = a.shape[0], b.shape[1]
     if not isinstance(b, PerSample):
-        return group.unfolded(group.folded(a) @ b)
+        return group.unfolded(product(group.folded(a), b))
     # A weight's gradient is the product of output gradient and input, over the positions.
     if group.defers and a.is_floating_point() and worth_deferring(a.shape[1], height, width):
         part = Outer(group.rows(a).mT, b.rows)
@@ -32,4 +33,5 @@ def mm(group: Group, op: Any, a: Tensor, b: Tensor) -> Any:
 def addmm(group: Group, op: Any, bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Any:
     if isinstance(bias, PerSample) or isinstance(b, PerSample) or bias.ndim > 1:
         return NotImplemented
-    return group.unfolded(op(bias, group.folded(a), b, **scales))
+    rows = group.folded(a)
+    return group.unfolded(op(bias, rows, b, **scales) if scales else product(rows, b, bias))
