@@ -23,15 +23,17 @@ def with_later_pass(
     """Add the errors that a pass on another path has, in place of any notes about the same causes."""
     merged = {}
     for name, findings in known.items():
-        errors = {finding.code for finding in findings if finding.severity == "error"}
-        new = [
-            dataclasses.replace(f, message=f"{f.message} (on a path that pass {number} takes)")
+        errors = {(finding.code, finding.place) for finding in findings if finding.severity == "error"}
+        new = {
+            (f.code, f.place): dataclasses.replace(
+                f, message=f"{f.message} (on a path that pass {number} takes)"
+            )
             for f in later[name]
             if f.severity == "error"
-            and f.code not in errors
+            and (f.code, f.place) not in errors
             and not (errors and catalogue()[f.code].last_resort)
-        ]
-        merged[name] = [f for f in findings if f.code not in {other.code for other in new}] + new
+        }
+        merged[name] = [f for f in findings if (f.code, f.place) not in new] + list(new.values())
     return merged
 
 

@@ -69,6 +69,9 @@ def _of_product(product: Product, rows: Rows | None, dtype: torch.dtype) -> tupl
     copied = first.dtype != dtype or len(product.pieces()) > 1
     found = []
     for piece in chunks(len(first), positions * (positions + copied * (height + width)), first.device):
+        if rows is None and (grams := product.select(piece).grams(dtype)) is not None:
+            found.append(_of_grams(*grams, height, width))
+            continue
         left, right = (factor.to(dtype) for factor in product.select(piece).gram_factors())
         squares, error = _of_factors(left, right)
         if rows is not None:
@@ -84,7 +87,11 @@ def _of_factors(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     if left.shape[1] == 1:
         a, b = _of_rows(left[:, 0], left.dtype), _of_rows(right[:, 0], left.dtype)
         return a * b, (a * info.tiny) * width + (b * info.tiny) * height
-    a, b = left @ left.mT, right @ right.mT
+    return _of_grams(left @ left.mT, right @ right.mT, height, width)
+
+
+def _of_grams(a: Tensor, b: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
+    info = torch.finfo(a.dtype)
     a_length, b_length = (gram.diagonal(dim1=1, dim2=2).sqrt() for gram in (a, b))
     squares = (a * b).sum((1, 2))
     # A Gram entry is off by a share of its rows' lengths, however small the entry, and the other

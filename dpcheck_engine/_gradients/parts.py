@@ -90,6 +90,10 @@ class Product(Part):
         """Return the factors, with the second one's columns in whatever order is quickest."""
         return self.factors()
 
+    def grams(self, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
+        """Return both factors' Gram matrices, where there is a quicker way than through the factors."""
+        return None
+
     def samples_in_turn(self, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]] | None:
         """Where that is quicker than Gram matrices, yield a few samples' real gradients at a time.
 

@@ -11,7 +11,7 @@ import operator
 import sys
 from argparse import Namespace
 from array import array
-from collections import ChainMap, UserDict, UserList, UserString, deque
+from collections import ChainMap, OrderedDict, UserDict, UserList, UserString, deque
 from collections.abc import Callable, Iterator, MutableMapping
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -174,7 +174,7 @@ class State:
                     copy.copy(live), functools.partial(_overwrite_array, live, copy.copy(live))
                 )
         for prefix, live, saved in self._mappings:
-            for key in _changed_keys(live, saved):
+            for key in _changed_keys(live, saved) if live or saved else ():
                 name, value = f"{prefix}{key}", live.get(key, _ABSENT)
                 found[name] = Write(value, functools.partial(_assign, live, key, value))
                 if id(live) in self._registries:
@@ -187,7 +187,7 @@ class State:
 
     def restore(self) -> None:
         for _, live, saved in self._mappings:
-            for key in _changed_keys(live, saved):
+            for key in _changed_keys(live, saved) if live or saved else ():
                 _assign(live, key, saved.get(key, _ABSENT))
         for _, live, items in self._collections:
             if not _identical(live, items):
@@ -213,7 +213,10 @@ class State:
         saved = dict(mapping)
         self._mappings.append((prefix, mapping, saved))
         for key, value in saved.items():
-            if not isinstance(value, _ATOMS) and id(value) not in self._seen:
+            if type(value) is OrderedDict and not value and "hook" in str(key):
+                # Every module has a dozen of these, so they are spared the general search.
+                self._mappings.append((f"{prefix}{key}.", value, {}))
+            elif not isinstance(value, _ATOMS) and id(value) not in self._seen:
                 self._add(f"{prefix}{key}", value, depth - 1)
 
     def _add_attributes(self, prefix: str, holder: object, depth: int) -> None:

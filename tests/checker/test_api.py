@@ -245,3 +245,14 @@ def test_a_check_keeps_nothing_alive():
     del model
     gc.collect()
     assert alive() is None
+
+
+def test_each_path_gets_its_own_finding():
+    def alternate(m, x):
+        m.calls += 1
+        if m.calls % 2:
+            return m.fc(x - x.amax(0))
+        return m.fc(x - x.mean(0))
+
+    first, second = dpcheck.check(Net(alternate, fc=nn.Linear(6, 3), calls=0), batch_of(4), loss_fn).findings
+    assert (first.code, second.code, second.line - first.line) == ("DP202", "DP202", 1)

@@ -18,6 +18,9 @@ def loss_fn(model, x):
         (lambda: nn.Conv2d(1, 5, (4, 3), (2, 3), (3, 1), (1, 2)), (1, 13, 14)),
         (lambda: nn.Conv3d(3, 2, 2, 2), (3, 7, 7, 7)),
         (lambda: nn.ConvTranspose2d(6, 2, 3, 2, output_padding=1), (6, 5, 5)),
+        (lambda: nn.Conv2d(24, 64, (3, 2), 1, (2, 1), (2, 1)), (24, 4, 3)),
+        (lambda: nn.Conv1d(48, 64, 9, 2, 8), (48, 6)),
+        (lambda: nn.ConvTranspose2d(64, 24, 3, 1, 1), (64, 3, 4)),
         (lambda: nn.Conv2d(16, 32, 4, 2), (16, 13, 13)),
         (
             lambda: nn.Sequential(nn.Conv2d(2, 16, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1, ceil_mode=True)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -65,6 +66,20 @@ class Patches(Product):
     def dense(self) -> Tensor:
         found = self.multiplied_out(Patches.gram_factors)
         return found.unflatten(2, (*self.kernel, -1)).movedim(-1, 2)
+
+    def grams(self, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
+        """Two windows' product is a sum of products of pixels, which overlapping windows share."""
+        positions, space = self.sizes[0], self.input.shape[3:]
+        if self.input.shape[1] > 1 or 2 * math.prod(space) ** 2 > positions**2 * math.prod(self.kernel):
+            return None
+        left, pixels = self._left().to(dtype), self.input[:, 0].flatten(2).to(dtype)
+        pairs = F.pad((pixels.mT @ pixels).view(-1, *space, *space), self._margins() * 2)
+        windows = pairs.new_zeros(len(pairs), *self.grad.shape[3:], *self.grad.shape[3:])
+        for offset in itertools.product(*map(range, self.kernel)):
+            axes = zip(offset, self.dilation, self.stride, self.grad.shape[3:], strict=True)
+            picked = [slice(k * gap, k * gap + step * (size - 1) + 1, step) for k, gap, step, size in axes]
+            windows += pairs[(..., *picked, *picked)]
+        return left @ left.mT, windows.view(-1, positions, positions)
 
     def samples_in_turn(self, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]] | None:
         positions, height, width = self.sizes
@@ -187,8 +202,12 @@ def _weight_gradient(group: Group, grad: Tensor, input: Tensor, weight: Tensor, 
 
 def _as_groups(grad: Tensor, input: Tensor, weight: Tensor, geometry: list[Any]) -> Tensor:
     """Return real per-sample gradients, by making each sample a group of one wide convolution."""
+    # One call for all spares a copy of its result, and is worth temporaries of twice the usual size.
+    pieces = chunks(len(grad), (grad[0].numel() + input[0].numel() + weight.numel()) // 2, grad.device)
+    if len(pieces) == 1:
+        return _wide_gradient(grad, input, weight, geometry)
     found = weight.new_empty(len(grad), *weight.shape)
-    for piece in chunks(len(grad), grad[0].numel() + input[0].numel() + weight.numel(), grad.device):
+    for piece in pieces:
         found[piece] = _wide_gradient(grad[piece], input[piece], weight, geometry)
     return found
 
