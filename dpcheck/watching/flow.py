@@ -50,7 +50,8 @@ def _classify(function: Any) -> tuple[str, str]:
         return name, "size"
     if name in ("requires_grad_", "set requires_grad"):
         return name, "toggle"
-    if name in _PASSIVE:
+    # `torch.autograd.grad` computes, unlike the attribute of that name.
+    if name in _PASSIVE and function is not torch.autograd.grad:
         return name, "passive"
     if name in ("tolist", "numpy", "__array__"):
         return name, "escape"
@@ -176,7 +177,10 @@ class Flow(TorchFunctionMode):
             loop.tape.note_size_read()
             return
         if kind == "toggle":
-            loop.history.note(inputs[0], "toggled")
+            if isinstance(inputs[0], nn.Parameter):
+                loop.history.note(inputs[0], "toggled")
+            else:
+                loop.tape.add_op(func, args, kwargs, result, inputs[:1])
             return
         labels = (
             NOTHING if kind == "factory" else self.labels(*inputs[: 1 if name in _READS_FIRST_ONLY else None])

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -99,6 +102,9 @@ class Program:
     @property
     def may_hold_its_size(self) -> bool:
         """Tell whether any number may come from the batch's size, as in `x.view(len(x), -1)`."""
+        if self.recording.scalars and any(isinstance(number, float) for number in self.numbers):
+            # A second batch also shows which numbers follow those that `.item()` took.
+            return True
         if self.recording.reads_sizes:
             return any(number not in (-1, 0, 1, 2) and number != -100 for number in self.numbers)
         return any(_multiple(number, self.size) for number in self.numbers)
@@ -107,13 +113,51 @@ class Program:
         self.formulas = [_line(number, 0) for number in self.numbers]
 
     def guess_formulas(self) -> None:
-        self.formulas = [_multiple(number, self.size) or _line(number, 0) for number in self.numbers]
+        self.formulas = [_guess(number, self.size) for number in self.numbers]
 
     def fit_formulas(self, earlier: Program) -> None:
         """Compare with the same loss at another size. A loop over the samples leaves them unset."""
         if _outline(self) == _outline(earlier):
             pairs = zip(earlier.numbers, self.numbers, strict=True)
             self.formulas = [_through(earlier.size, old, self.size, new) for old, new in pairs]
+            self._tie_to_scalars(earlier)
+
+    def _tie_to_scalars(self, earlier: Program) -> None:
+        """Replace each multiple of a number that `.item()` took, or of its inverse, by that product."""
+        scalars = list(zip(earlier.recording.scalars, self.recording.scalars, strict=False))
+        fitted = zip(earlier.numbers, self.formulas or (), strict=True)
+        kept: dict[Node, list[Formula]] = {}
+
+        def tie(formulas: list[Formula], leaf: Any) -> Any:
+            if not _is_number(leaf):
+                return leaf
+            old, formula = next(fitted)
+            for (was, _), (now, made) in scalars if formula(earlier.size) != old and old and leaf else ():
+                for function, factor, before in (
+                    (operator.mul, leaf / now, old / was),
+                    (operator.truediv, leaf * now, old * was),
+                ):
+                    if math.isclose(factor, before, rel_tol=1e-6):
+                        node = dataclasses.replace(
+                            made.node,
+                            target=function,
+                            arguments=((factor, made), {}),
+                            time=made.node.time + 0.5,
+                        )
+                        kept[node] = [_line(factor, 0)]
+                        return Made(node, 0)
+            formulas.append(formula)
+            return leaf
+
+        for node in self.nodes:
+            node.arguments = map_leaves(functools.partial(tie, kept.setdefault(node, [])), node.arguments)
+        self.nodes = ancestors(self.nodes)
+        self.formulas = [
+            formula
+            for node in self.nodes
+            for formula in kept.get(node)
+            or (_guess(leaf, self.size) for leaf in leaves_of(node) if _is_number(leaf))
+        ]
 
 
 def _may_be_field(tensor: Tensor) -> bool:
@@ -138,6 +182,10 @@ def _multiple(number: float, size: int) -> Formula | None:
     if size > 0 and number and _is_whole(1 / (number * size)) and round(1 / (number * size)) == 1:
         return lambda other: 1 / other
     return None
+
+
+def _guess(number: float, size: int) -> Formula:
+    return _multiple(number, size) or _line(number, 0)
 
 
 def _through(one: int, old: float, other: int, new: float) -> Formula:

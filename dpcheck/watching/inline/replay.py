@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,8 @@ from dpcheck.watching.flow import tensors_among
 from dpcheck.watching.inline.program import Program
 from dpcheck.watching.inline.tape import Made, Node, Outside, map_leaves
 from dpcheck.watching.inline.twins import Twins
+
+_MAKE_NUMBERS = (Tensor.item, Tensor.__float__, Tensor.__int__, operator.mul, operator.truediv)
 
 
 class NotReplayableError(Exception):
@@ -136,7 +139,7 @@ class Replay:
         remaining = iter(given)
 
         def fill(leaf: Any) -> Any:
-            if isinstance(leaf, Made) and leaf.node.target in (Tensor.item, Tensor.__float__, Tensor.__int__):
+            if isinstance(leaf, Made) and leaf.node.target in _MAKE_NUMBERS:
                 raise NotReplayableError
             return next(remaining) if isinstance(leaf, Made | Outside) else leaf
 

@@ -36,7 +36,7 @@ class Node:
     with_gradients: bool
     # The oldest turn of the loop that it reads from.
     turn: int
-    time: int = field(default_factory=clock)
+    time: float = field(default_factory=clock)
     # For a private model: the values of its input tensors.
     inputs: tuple[Tensor, ...] = ()
 
@@ -65,6 +65,8 @@ class Recording:
     criteria: list[Stack]
     reads_sizes: bool
     reached: list[Tensor]
+    # The numbers that `.item()` took before the loss was finished.
+    scalars: list[tuple[float, Made]] = field(default_factory=list)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -205,4 +207,9 @@ class Tape:
     def recording(self, losses: list[Tensor], reached: list[Tensor]) -> Recording:
         loss = self._made.get(losses[0]) if len(losses) == 1 else None
         value = losses[0].detach().clone() if loss else None
-        return Recording(loss, value, list(self._calls), list(self._criteria), self._reads_sizes, reached)
+        scalars = [
+            (number, made) for number, made in self._scalars if loss and made.node.time < loss.node.time
+        ]
+        return Recording(
+            loss, value, list(self._calls), list(self._criteria), self._reads_sizes, reached, scalars
+        )
