@@ -40,6 +40,7 @@ class Plan:
 @dataclass(eq=False)
 class Account:
     owed: dict[Records, int] = field(default_factory=dict)
+    has_counted: bool = False
     plan: Plan | None = None
     # The count at which epsilon is next computed, which is too slow for every step.
     next_estimate: int = 0
@@ -116,6 +117,7 @@ class Accounts:
         records = counted.release.records if counted else None
         if counted is not None and records is not None:
             counted.account.owed[records] = self._spent[records] = counted.owed + 1
+            counted.account.has_counted = True
             for table in (counted.account.owed, self._spent):
                 if len(table) > _MOST_DATASETS:
                     del table[next(iter(table))]

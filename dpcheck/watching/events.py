@@ -65,6 +65,23 @@ class Refused:
 
 
 @dataclass(frozen=True)
+class CriterionRefused:
+    """Opacus raised an error on being given a ghost criterion with another reduction than was declared."""
+
+    criterion: Any
+    declared: str
+    site: Stack
+
+
+@dataclass(frozen=True)
+class Resized:
+    """The script sets the optimizer's expected batch size to the size of this sample."""
+
+    sample: Sample
+    site: Stack
+
+
+@dataclass(frozen=True)
 class LoaderReplaced:
     loader: Any
     distributed: bool
@@ -198,6 +215,15 @@ class Unprotected:
     update: RawUpdate
     # Where they, or the optimizer's state, entered private training afterwards.
     entered: Stack | None = None
+
+
+@dataclass(frozen=True)
+class BoundSet:
+    """The script gives a private optimizer or model a new clipping bound."""
+
+    # The private samples that the value is computed from, if it is a tensor.
+    samples: list[Sample]
+    site: Stack
 
 
 @dataclass(frozen=True, kw_only=True)

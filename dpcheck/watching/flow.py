@@ -29,6 +29,7 @@ _PASSIVE = {
     *("is_sparse", "is_cuda", "is_floating_point", "is_complex", "stride", "untyped_storage", "__hash__"),
     *("retain_grad", "share_memory_", "detach_", "_set_grad_enabled", "__repr__", "__format__", "__bool__"),
 }
+_NUMBERS = {"item", "__float__"}
 _CUTS = {"__getitem__", "index_select", "split", "chunk", "narrow", "tensor_split"}
 _RANDOM = {"randn", "rand", "normal", "randn_like", "rand_like"}
 _READS_FIRST_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
@@ -80,6 +81,16 @@ def _takes_rows(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> boo
     if isinstance(index, slice):
         return index.start is not None or index.stop is not None or index.step is not None
     return isinstance(index, list | range) or getattr(index, "ndim", 0) == 1
+
+
+def _span(source: Tensor, part: Tensor) -> range | None:
+    """Return which rows of `source` a view is, if they follow one another."""
+    if source.layout is not torch.strided or source.is_nested or not source.dim() or not source.stride(0):
+        return None
+    if internals.storage_of(part) is not internals.storage_of(source) or part.stride() != source.stride():
+        return None
+    start = int(part.storage_offset() - source.storage_offset()) // source.stride(0)
+    return range(start, start + len(part))
 
 
 class Flow(TorchFunctionMode):
@@ -188,6 +199,8 @@ class Flow(TorchFunctionMode):
         if name in _RANDOM:
             labels |= {GENERATED}
         has_sample = any(isinstance(label, Sample) for label in labels)
+        if labels and (kind == "escape" or name in _NUMBERS):
+            loop.samples.note_taken(labels)
         if kind == "escape":
             for label in labels:
                 if isinstance(label, Sample):
@@ -204,7 +217,8 @@ class Flow(TorchFunctionMode):
         ):
             kept, site = frozenset(label for label in labels if not isinstance(label, Cut)), here()
             for output in outputs:
-                self._by_tensor[output] = kept | {Cut(source=weakref.ref(inputs[0]), site=site)}
+                cut = Cut(source=weakref.ref(inputs[0]), site=site, span=_span(inputs[0], output))
+                self._by_tensor[output] = kept | {cut}
             return
         if labels:
             self.spread(inputs, labels, outputs)

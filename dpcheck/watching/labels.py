@@ -68,6 +68,9 @@ class Sample(Label):
     plain_steps: int = 0
     # The rows themselves, if no loader delivered them.
     tensor: weakref.ref[Any] | None = None
+    # The tensor that they are a run of, and where, if they were sliced from one.
+    source: weakref.ref[Any] | None = None
+    span: range | None = None
     # Its values reached Python, where they cannot be followed.
     escaped: bool = False
     is_assumed: bool = False
@@ -83,6 +86,7 @@ class Cut(Label):
 
     source: weakref.ref[Any]
     site: Stack
+    span: range | None = None
     sample: Sample | None = None
 
 
@@ -127,6 +131,8 @@ class RawUpdate(Label):
     parameters: list[weakref.ref[Any]]
     # It happened to a private model, or on the batches of a private loader.
     during_private_training: bool
+    # While it has seen only slices of a tensor, these are they, and `records` holds their rows alone.
+    spans: set[range] = field(default_factory=set)
 
 
 @dataclass(eq=False, kw_only=True)

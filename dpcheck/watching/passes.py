@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -23,12 +24,16 @@ def rows_of(parameter: Tensor) -> list[Tensor]:
 
 
 def observe_backward(
-    loop: Loop, losses: list[Tensor], labels: Labels = NOTHING, ghost: Any = None
+    loop: Loop, losses: list[Tensor], labels: Labels = NOTHING, ghost: Any = None, weight: float = 1.0
 ) -> Observer:
-    """`ghost` is the loss object of Opacus's ghost criterion, if the pass is its."""
+    """`ghost` is the loss object of Opacus's ghost criterion, if the pass is its.
+
+    `weight` is the gradient that the script starts the pass with.
+    """
     flow, models = loop.flow, loop.models
     loop.writes.keeps_owner = False
     shape, leaves = read_graph(losses)
+    shape = dataclasses.replace(shape, factor=shape.factor * (weight or 1.0))
     labels |= flow.labels(*losses)
     samples = loop.samples.behind(labels)
     # A term that reads only parameters has no sample, but a model's output in an unknown type has lost its.

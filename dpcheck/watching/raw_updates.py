@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from dpcheck.watching.loop import Loop
 
 _MOST_UPDATES, _MOST_LOOSE_RECORDS, _MOST_PRIVATE_SETS = 256, 4096, 256
+_MOST_SPANS = 1024
 
 
 class RawUpdates:
@@ -54,7 +55,8 @@ class RawUpdates:
             update.backward = next((each.site for each in passes if sample in each.samples), None)
             update.optimizer_built = self._loop.history.site("built", optimizer)
             if sample.rate is not None or (
-                update.during_private_training and self.is_private(sample.records)
+                update.during_private_training
+                and self.is_private(update.records if update.spans else sample.records)
             ):
                 self._loop.emit(Unprotected(update))
             if sample.rate is not None:
@@ -80,12 +82,31 @@ class RawUpdates:
             )
             if len(self._updates) < _MOST_UPDATES:
                 self._updates[key] = update
+            if (own := self._sliced(sample)) is not None and sample.span is not None:
+                update.records, update.spans = own, {sample.span}
+        elif update.spans and sample.span not in update.spans:
+            has_room = len(update.spans) < _MOST_SPANS and update.records.size < _MOST_LOOSE_RECORDS
+            own = self._sliced(sample) if has_room else None
+            if own is not None and sample.span is not None:
+                update.records = update.records.joined(own)
+                update.spans.add(sample.span)
+            else:
+                update.records, update.spans = sample.records, set()
         elif loose and update.records.size < _MOST_LOOSE_RECORDS and update.records is not sample.records:
             update.records = update.records.joined(sample.records)
         if not any(reference() is parameters[0] for reference in update.parameters):
             alive = [reference for reference in update.parameters if reference() is not None]
             update.parameters = [*alive[-7:], weakref.ref(parameters[0])]
         return update
+
+    def _sliced(self, sample: Sample) -> Records | None:
+        """Return a slice's own records, since the rest of its tensor may be private while it is not."""
+        source = sample.source() if sample.source else None
+        if source is None or not sample.span:
+            return None
+        own = self._loop.catalogue.of(source[sample.span.start : sample.span.stop])
+        # Rows that are known only by their place in the table cannot be recognised outside it.
+        return own if own.overlaps(sample.records) else None
 
     def find_in(self, tensors: Iterable[Tensor], site: Stack) -> None:
         """Report the updates from private records that these weights and this state still carry."""

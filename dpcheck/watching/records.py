@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Dataset, Subset
+from torch.utils.data import BatchSampler, ConcatDataset, Dataset, Subset, SubsetRandomSampler
 
 from dpcheck.torch_internals import version_of
 from dpcheck.watching.tables import IdTable
@@ -135,6 +135,7 @@ class Catalogue:
 
     def __init__(self) -> None:
         self._known: IdTable[tuple[object, Records]] = IdTable()
+        self._parts: IdTable[tuple[object, Records]] = IdTable()
         self._anonymous: IdTable[int] = IdTable()
         self._by_digest: weakref.WeakValueDictionary[int, Records] = weakref.WeakValueDictionary()
 
@@ -147,6 +148,28 @@ class Catalogue:
             records = Records(self._keys(source, holder))
             known = self._known[holder] = version, self._by_digest.setdefault(records.digest, records)
         return known[1]
+
+    def visited_by(self, sampler: Any, dataset: Any, holder: object) -> Records:
+        """Return a loader's records, which are only a part of its dataset if its sampler lists them."""
+        inner = sampler.sampler if type(sampler) is BatchSampler else None
+        listed: Any = inner.indices if type(inner) is SubsetRandomSampler else inner
+        is_listed = isinstance(listed, list | tuple | range) or _is_table(listed)
+        indices = _as_indices(listed, len(listed), _length(dataset)) if is_listed else None
+        if indices is None:
+            return self.of(dataset, holder)
+        version, known = digest(indices), self._parts.get(holder)
+        if known is None or known[0] != (id(dataset), version):
+            records = Records(self._keys(dataset, holder)[indices])
+            known = (id(dataset), version), self._by_digest.setdefault(records.digest, records)
+            self._parts[holder] = known
+        return known[1]
+
+    def repeats_in(self, dataset: Any) -> int:
+        """Count the entries that list a record again. Equal values alone may well be different records."""
+        if not isinstance(dataset, ConcatDataset | Subset):
+            return 0
+        keys = _positions(dataset)
+        return len(keys) - len(keys.unique())
 
     def from_keys(self, keys: list[int]) -> Records:
         records = Records(torch.tensor(keys, dtype=torch.int64, device="cpu"))
@@ -193,6 +216,17 @@ class Catalogue:
                     return keys
         salt = self._anonymous.setdefault(holder, int.from_bytes(os.urandom(7)))
         return _by_position(salt, max(count, 1))
+
+
+def _positions(source: Any) -> Tensor:
+    """Return keys that tell only which entry of which underlying dataset each entry is."""
+    if isinstance(source, ConcatDataset):
+        return torch.cat([_positions(part) for part in source.datasets])
+    if isinstance(source, Subset):
+        indices = _as_indices(source.indices, len(source), _length(source.dataset))
+        if indices is not None:
+            return _positions(source.dataset)[indices]
+    return _by_position(_hash(str(id(source))), _length(source))
 
 
 def _length(source: Any) -> int:

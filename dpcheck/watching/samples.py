@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from dpcheck.tracing.sources import Frame, Stack
 from dpcheck.watching.events import Drawn, Setup, Sizes, Skipped
 from dpcheck.watching.labels import GENERATED, NOTHING, Cut, Epoch, Labels, Sample, of_type, samples_in
 from dpcheck.watching.records import Records
@@ -16,6 +17,8 @@ from dpcheck.watching.sites import here
 
 if TYPE_CHECKING:
     from dpcheck.watching.loop import Loop
+
+_MOST_LINES = 64
 
 
 class _Latest(threading.local):
@@ -33,6 +36,7 @@ class Samples:
         self.sizes: weakref.WeakKeyDictionary[Records, Sizes] = weakref.WeakKeyDictionary()
         # Samples that ended an epoch of training and have had no step yet, as a prefetched one has not.
         self._left_over: deque[Sample] = deque(maxlen=64)
+        self.taken: dict[Frame, Stack] = {}
 
     def fed(self, inputs: list[Tensor], *, cuts_only: bool = False) -> Labels:
         """Return the labels of a model's inputs, with a sample for rows that no loader delivered."""
@@ -59,8 +63,21 @@ class Samples:
                 records=records,
                 site=cut.site,
                 tensor=weakref.ref(rows),
+                source=cut.source,
+                span=None if whole else cut.span,
             )
         return labels | {cut.sample}
+
+    def raw_in(self, labels: Labels) -> list[Sample]:
+        """Return the Poisson samples behind a value, unless the script has mixed noise of its own into it."""
+        return [] if GENERATED in labels else [s for s in samples_in(labels) if s.rate is not None]
+
+    def note_taken(self, labels: Labels) -> None:
+        """Remember a line at which private values become Python's, where no label can follow them."""
+        if len(self.taken) < _MOST_LINES and self.raw_in(labels):
+            site = here()
+            if frame := next((frame for frame in site.frames if frame.author == "user"), None):
+                self.taken.setdefault(frame, site)
 
     def behind(self, labels: Labels) -> list[Sample]:
         """Return the samples of a loss, allowing for a batch that went through Python or another thread."""

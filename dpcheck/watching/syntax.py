@@ -113,6 +113,38 @@ def words_behind(site: Site, name: str | None = None) -> list[str]:
     return [ast.unparse(node) for node in sorted(words, key=lambda node: (node.lineno, node.col_offset))]
 
 
+@functools.lru_cache(maxsize=32)
+def _behind_assignment(text: str, line: int) -> list[Any]:
+    nodes = _parse(text)
+    kinds = ast.Assign | ast.AugAssign
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
+
+    def scope(node: Any) -> Any:
+        return max((f for f in functions if _holds(f, node.lineno)), key=lambda f: f.lineno, default=None)
+
+    found = [node for node in nodes if isinstance(node, kinds) and _holds(node, line)]
+    for node in found:
+        for name in (part.id for part in ast.walk(node.value) if isinstance(part, ast.Name)):
+            own = [n for n in nodes if isinstance(n, kinds) and _builds(n, name) and scope(n) is scope(node)]
+            # A name may be used again for something else, so only its last assignment counts.
+            earlier = sorted((n for n in own if n.lineno < node.lineno), key=lambda n: n.lineno)
+            found += [n for n in earlier[-1:] if n not in found]
+    return found
+
+
+def feeding(assignment: Site, candidates: list[Site]) -> list[Site]:
+    """Return the sites that lie in this assignment, or in those of the names that it reads."""
+    place = place_of(assignment)
+    if place is None or not candidates:
+        return []
+    nodes = _behind_assignment("".join(linecache.getlines(place.file)), place.line)
+    return [
+        site
+        for site in candidates
+        if (at := place_of(site)) and at.file == place.file and any(_holds(node, at.line) for node in nodes)
+    ]
+
+
 def first_argument(site: Site) -> str:
     place = place_of(site)
     calls = _calls(place) if place else []
@@ -140,6 +172,17 @@ def skips(site: Site) -> list[Place]:
         if isinstance(node, ast.If)
         if any(isinstance(n, ast.Continue) or getattr(n, "attr", "") == "step" for n in ast.walk(node))
     ]
+
+
+def mentions(site: Site, name: str) -> list[Place]:
+    """Return the first uses of a name or attribute in the files of `site`, for deeds that no patch sees."""
+    return [
+        _place(file, node)
+        for file in dict.fromkeys(place.file for place in places_of(site))
+        for node in _nodes(file)
+        if isinstance(node, ast.Name | ast.Attribute)
+        and name == getattr(node, "attr", getattr(node, "id", ""))
+    ][:2]
 
 
 def generator_seedings(*sites: Site) -> list[Place]:

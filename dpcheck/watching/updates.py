@@ -10,7 +10,17 @@ from torch import Tensor
 
 from dpcheck.rules._rule import Fault
 from dpcheck.watching.events import FrozenMoved, Release, Scheduled, Update
-from dpcheck.watching.labels import NOTHING, TRAINED, Labels, Sample, Stint, clock, of_type, samples_in
+from dpcheck.watching.labels import (
+    NOTHING,
+    TRAINED,
+    Labels,
+    RawUpdate,
+    Sample,
+    Stint,
+    clock,
+    of_type,
+    samples_in,
+)
 from dpcheck.watching.models import held_by
 from dpcheck.watching.optimizer_checks import check_plain_optimizer
 from dpcheck.watching.sites import here
@@ -101,7 +111,10 @@ class Updates:
             new_weights = overwritten is not None or all(
                 earlier.parameter() is not p for p in held_by(optimizer)
             )
-            if self._is_other_dataset(sample, earlier, new_weights):
+            starts_afresh = overwritten is not None and not of_type(RawUpdate, loop.flow.labels(*moving))
+            if self._is_other_dataset(sample, earlier, new_weights) or (
+                starts_afresh and not earlier.private and earlier.is_sole and _are_apart(sample, earlier.last)
+            ):
                 update = Update(
                     optimizer=optimizer,
                     earlier=earlier,
@@ -164,6 +177,13 @@ class Updates:
             is_same = kind == "learning rate" and other.param_groups[0] is optimizer.param_groups[0]
             if not is_same and (copies or set(map(id, held)) & set(map(id, theirs))):
                 self._loop.emit(Scheduled(scheduler=scheduler, active=other, site=here()))
+
+
+def _are_apart(one: Sample, other: Sample) -> bool:
+    """Tell whether two tensors or slices, each of which was all the data for a turn, share no record."""
+    if one.span and other.span and one.records is other.records:
+        return one.span.stop <= other.span.start or other.span.stop <= one.span.start
+    return one.origin == other.origin == "whole" and not one.records.overlaps(other.records)
 
 
 def state_of(optimizer: Any, parameters: list[Tensor]) -> list[Tensor]:

@@ -22,11 +22,22 @@ from opacus.grad_sample.gsm_base import AbstractGradSampleHooks, AbstractGradSam
 from opacus.optimizers import DPOptimizer, DPPerLayerOptimizer
 from opacus.optimizers.ddp_perlayeroptimizer import DistributedPerLayerOptimizer
 from opacus.utils import uniform_sampler
+from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 
 from dpcheck.tracing.sources import Stack
 from dpcheck.watching import fingerprints
 from dpcheck.watching.accounts import Plan
-from dpcheck.watching.events import Drawn, LoaderReplaced, Refused, Setup, Skipped
+from dpcheck.watching.events import (
+    BoundSet,
+    CriterionRefused,
+    Drawn,
+    LoaderReplaced,
+    Refused,
+    Resized,
+    Setup,
+    Skipped,
+)
+from dpcheck.watching.flow import tensors_among
 from dpcheck.watching.history import Deed
 from dpcheck.watching.hooks.torch_optimizers import follow_scheduler, note_cleared
 from dpcheck.watching.loop import Failed, Loop, Observer
@@ -136,6 +147,14 @@ def _follow_optimizers(loop: Loop) -> None:
             if name in _SETTINGS and name in vars(self) and session.listening:
                 with session.observing():
                     loop.history.note(self, _SETTINGS[name])
+                    if _SETTINGS[name] == "bound set":
+                        labels = loop.flow.labels(*tensors_among([value]))
+                        loop.emit(BoundSet(loop.samples.raw_in(labels), here()))
+            elif name == "expected_batch_size" and name in vars(self) and session.listening:
+                with session.observing():
+                    sample = loop.samples.latest.delivered
+                    if sample and sample.rate is not None and vars(self)[name] != value == sample.rows:
+                        loop.emit(Resized(sample, here()))
             super(kind, self).__setattr__(name, value)
 
         session.patches.replace(kind, "__setattr__", set_attribute)
@@ -156,6 +175,14 @@ def _follow_engine(loop: Loop) -> None:
             setup.was_attached = True
             setup.records = loop.catalogue.of(data_loader.dataset, holder=data_loader)
             loop.raw_updates.declare_private(setup.records)
+
+    @loop.around(DPLossFastGradientClipping, "__init__")
+    def wrap_criterion(
+        self: Any, module: Any, optimizer: Any, criterion: Any, loss_reduction: str = "mean"
+    ) -> Observer:
+        differs = getattr(criterion, "reduction", loss_reduction) != loss_reduction
+        if isinstance((yield), Failed) and differs:
+            loop.emit(CriterionRefused(criterion, loss_reduction, here()))
 
     @loop.around(DPDataLoader, "from_data_loader", blind=True)
     def replace_loader(

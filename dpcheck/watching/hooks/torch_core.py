@@ -106,8 +106,11 @@ def _follow_module_calls(loop: Loop, calls: _Calls) -> None:
 
 def _follow_backward_passes(loop: Loop, calls: _Calls) -> None:
     @loop.around(torch.autograd, "backward", quiet=True, explains=True)
-    def backward(tensors: Any, *args: Any, **kwargs: Any) -> Observer:
-        yield from observe_backward(loop, tensors_in(tensors), calls.labels)
+    def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Observer:
+        seeds = tensors_in(grad_tensors)
+        is_number = len(seeds) == 1 and not seeds[0].dim() and seeds[0].is_floating_point()
+        weight = float(seeds[0].detach()) if is_number else 1.0
+        yield from observe_backward(loop, tensors_in(tensors), calls.labels, weight=weight)
 
     scaler = torch.amp.GradScaler
     loop.note_calls(scaler, "__init__", "built")

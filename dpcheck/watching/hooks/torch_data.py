@@ -23,15 +23,16 @@ def install(loop: Loop) -> None:
     latest = loop.samples.latest
     for kind in (data.DataLoader, data.WeightedRandomSampler, data.SubsetRandomSampler, data.RandomSampler):
         loop.note_calls(kind, "__init__", "built")
-    loop.note_calls(data.DistributedSampler, "__init__", "built")
+    for other in (data.DistributedSampler, data.Subset, data.ConcatDataset):
+        loop.note_calls(other, "__init__", "built")
 
     def begin(iterator: Any, built: Stack | None) -> Epoch:
         sampler = iterator._index_sampler
         # Opacus's `BatchMemoryManager` cuts up the batches of the sampler inside it.
         inner = sampler.sampler if type(sampler).__name__ == "BatchSplittingSampler" else sampler
         epoch = epochs[iterator] = Epoch(
-            records=loop.catalogue.of(
-                iterator._dataset, holder=sampler if hasattr(sampler, "__weakref__") else iterator
+            records=loop.catalogue.visited_by(
+                sampler, iterator._dataset, holder=sampler if hasattr(sampler, "__weakref__") else iterator
             ),
             loader_built=built,
             has_fixed_batches=type(inner) is data.BatchSampler,

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from dpcheck.rules._rule import Fault, loop_rule
 from dpcheck.watching import syntax
-from dpcheck.watching.events import Release, Step
+from dpcheck.watching.events import LoaderReplaced, Release, Step
 from dpcheck.watching.labels import Pass
 from dpcheck.watching.rules._shared import TAKES_EFFECT
 from dpcheck.watching.sites import locate
@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     from dpcheck.watching.loop import Loop
 
 
-@loop_rule("DP712", kind="sensitivity", on=(Step, Release))
-def accumulated_samples(loop: Loop, event: Step | Release) -> Iterator[Fault]:
+@loop_rule("DP712", kind="sensitivity", on=(Step, Release, LoaderReplaced))
+def accumulated_samples(loop: Loop, event: Step | Release | LoaderReplaced) -> Iterator[Fault]:
     """One step adds up several Poisson samples, or one sample several times.
 
     A record that is in two of them is clipped twice, and moves the sum by twice the bound. `make_private`
     raises an error at the second backward pass. To save memory, cut one sample into parts with
-    `BatchMemoryManager`.
+    `BatchMemoryManager`. A dataset that lists a record several times, as oversampling does, is a warning.
 
     Example:
         model, optimizer, loader = make_private()
@@ -37,6 +37,9 @@ def accumulated_samples(loop: Loop, event: Step | Release) -> Iterator[Fault]:
         with BatchMemoryManager(data_loader=loader, max_physical_batch_size=8, optimizer=optimizer) as parts:
             train(model, optimizer, parts)
     """
+    if isinstance(event, LoaderReplaced):
+        yield from _oversampled(loop, event)
+        return
     step = event if isinstance(event, Step) else event.step
     if step is None or any(each.stepped for each in step.passes):
         return
@@ -60,6 +63,22 @@ def accumulated_samples(loop: Loop, event: Step | Release) -> Iterator[Fault]:
         # Parts of a sample may each have generated rows appended, but none is as large as the whole.
         if sum(each.rows >= sample.rows > 0 for each in passes) > 1 and not step.rows_edited:
             yield _fault(passes, step, "one sample goes through several backward passes in one step", twice)
+
+
+def _oversampled(loop: Loop, event: LoaderReplaced) -> Iterator[Fault]:
+    dataset = event.loader.dataset
+    if repeats := loop.catalogue.repeats_in(dataset):
+        yield Fault(
+            f"the private dataset lists records again, in {repeats} of its {len(dataset)} entries",
+            locate(
+                (loop.history.site("built", dataset), ""),
+                (loop.history.site("built", event.loader), "the loader is built here"),
+                (event.site, TAKES_EFFECT),
+            ),
+            "each copy is drawn and clipped by itself, so epsilon holds for a copy and not for the record",
+            "list each record once, and weight each sample's loss instead",
+            "warning",
+        )
 
 
 def _fault(passes: list[Pass], step: Step, message: str, effect: str) -> Fault:

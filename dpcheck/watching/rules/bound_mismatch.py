@@ -52,6 +52,10 @@ def bounds_disagree(loop: Loop, release: Release) -> Iterator[Fault]:
             "the first bound is given here",
         ),
         (syntax.argument(wrapper_site, "max_grad_norm") or wrapper_site, "the model is given its bound here"),
+        *(
+            (place, "the layers' bounds are used here")
+            for place in syntax.mentions(release.site, "max_grad_norms")
+        ),
         (release.site, TAKES_EFFECT),
     )
     other = (

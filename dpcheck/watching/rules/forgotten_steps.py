@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from dpcheck.reporting.text import count
 from dpcheck.rules._rule import Fault, loop_rule
+from dpcheck.watching import syntax
 from dpcheck.watching.events import Counted
 from dpcheck.watching.rules._shared import TAKES_EFFECT
 from dpcheck.watching.sites import locate
@@ -37,12 +38,15 @@ def releases_forgotten(loop: Loop, event: Counted) -> Iterator[Fault]:
         return
     history, release = loop.history, event.release
     built, loaded = (history.site(deed, event.accountant) for deed in ("built", "loaded"))
+    is_same = event.account.has_counted
+    emptied = syntax.mentions(release.site, "history") if is_same and loaded is None else []
     # Weights that were loaded after the accountant was made are a resume, and otherwise it is the news.
     resumed = history.site("overwritten", *release.parameters, after=history.time("built", event.accountant))
     yield Fault(
         f"the accountant holds {count(event.held, 'step')}, but these records have been through {event.owed}",
         locate(
             (loaded, ""),
+            *((place, "its history is used here") for place in emptied),
             (resumed, "the weights are loaded here, without the accountant"),
             (built, "the accountant starts from nothing here"),
             (history.site("overwritten", *release.parameters), "the weights are loaded here"),

@@ -93,6 +93,15 @@ def _fault(loop: Loop, event: Counted, message: str, *others: tuple[Site, str]) 
 def _missed(loop: Loop, end: End) -> Iterator[Fault]:
     accounts, steps = loop.accounts, loop.session.journal.private_steps
     release, held = accounts.last_release, max(accounts.counted, accounts.asked.held)
+    # Epsilon was only ever taken from an accountant other than the one that counts.
+    last = accounts.last_counted
+    if (
+        accounts.asked.site
+        and not accounts.asked.held
+        and last
+        and last.accountant is not accounts.asked.accountant
+    ):
+        held = 0
     # A script that counts by hand may do so at the end of an epoch, which a stopped run has not reached.
     was_attached = release is not None and release.setup.was_attached
     if release is None or held >= steps or not (end.complete or (was_attached and held < steps - 1)):
@@ -100,7 +109,6 @@ def _missed(loop: Loop, end: End) -> Iterator[Fault]:
     if not accounts.counted and accounts.asked.site is None and not was_attached:
         loop.session.assume("no accountant of Opacus's counts the steps, so the accounting was not checked")
         return
-    last = accounts.last_counted
     yield Fault(
         f"the accountant counts {held} of {count(steps, 'private step')}",
         locate(

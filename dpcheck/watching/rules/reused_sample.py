@@ -42,6 +42,7 @@ def sample_reused(loop: Loop, release: Release) -> Iterator[Fault]:
             at = locate(
                 *((place, "or this loop") for place in repeats[:2]),
                 (release.site, "it is used again here"),
+                *((place, "this replays the first pass") for place in syntax.mentions(sample.site, "cycle")),
                 (sample.site, "it is drawn here"),
                 (sample.differentiated, "the backward pass runs here"),
             )

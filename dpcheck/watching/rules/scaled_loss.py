@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from dpcheck.rules._rule import Fault, loop_rule
+from dpcheck.tracing.births import birth_of
 from dpcheck.watching import syntax
-from dpcheck.watching.events import Release, Step
+from dpcheck.watching.events import CriterionRefused, Release, Resized, Step
 from dpcheck.watching.labels import Pass
 from dpcheck.watching.rules._shared import TAKES_EFFECT
 from dpcheck.watching.sites import locate
@@ -19,13 +20,14 @@ if TYPE_CHECKING:
 _LEAST_LOSS_SCALE = 128
 
 
-@loop_rule("DP722", kind="lost-gradient", on=(Step, Release))
-def loss_scaled(loop: Loop, event: Step | Release) -> Iterator[Fault]:
+@loop_rule("DP722", kind="lost-gradient", on=(Step, Release, CriterionRefused, Resized))
+def loss_scaled(loop: Loop, event: Step | Release | CriterionRefused | Resized) -> Iterator[Fault]:
     """The loss is rescaled in a way that Opacus does not undo before it clips.
 
     A loss scaler unscales `.grad`, never the per-sample gradients, so every sample is clipped whatever its
     size. Dividing by the number of accumulated batches shrinks each sample's gradient, since Opacus averages
-    by itself. Use bfloat16, which needs no scaler.
+    by itself. Use bfloat16, which needs no scaler. A ghost criterion must have the declared reduction, and
+    `expected_batch_size` must not follow the size of each sample.
 
     Example:
         model, optimizer, loader = make_private()
@@ -39,6 +41,18 @@ def loss_scaled(loop: Loop, event: Step | Release) -> Iterator[Fault]:
     Instead:
         train(*make_private())
     """
+    if isinstance(event, CriterionRefused):
+        yield _refused(event)
+        return
+    if isinstance(event, Resized):
+        yield Fault(
+            "the noised sum is divided by the sample's own size",
+            locate((event.site, ""), (event.sample.site, "the sample is drawn here")),
+            "that size is private, and epsilon does not cover an update that depends on it",
+            "leave expected_batch_size at the sample rate times the number of records",
+            "warning",
+        )
+        return
     step = event if isinstance(event, Step) else event.step
     if step is None or step.wrapper is None or step.rows_edited:
         return
@@ -107,6 +121,20 @@ def loss_scaled(loop: Loop, event: Step | Release) -> Iterator[Fault]:
                 "each sample's gradient is scaled by the size of its batch",
                 f"take the {declared}, or declare loss_reduction={each.shape.reduction!r}",
             )
+
+
+def _refused(event: CriterionRefused) -> Fault:
+    return Fault(
+        f"the criterion reduces by {event.criterion.reduction!r}, but loss_reduction is {event.declared!r}",
+        locate(
+            (syntax.argument(event.site, "loss_reduction"), ""),
+            (birth_of(event.criterion), "the criterion is built here"),
+            (syntax.definition(event.site, "criterion"), "the criterion is made here"),
+            (event.site, TAKES_EFFECT),
+        ),
+        "Opacus raises an error",
+        "give make_private a new criterion with the declared reduction",
+    )
 
 
 def _counts_parts(divisor: float, passes: list[Pass]) -> bool:

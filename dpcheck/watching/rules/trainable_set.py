@@ -58,6 +58,17 @@ def trainable_set_changed(loop: Loop, step: Step) -> Iterator[Fault]:
             *later,
         )
         yield Fault(f"{what} after Opacus hooked the model", at, effect, remedy, parameters=list(unhooked))
+    # A copy of a hooked model has the hooks, but its parameters lack what Opacus keeps on them.
+    error = step.error
+    lacking = error.obj if isinstance(error, AttributeError) and error.name == "_forward_counter" else None
+    is_foreign = lacking is not None and not step.unhooked and loop.models.wrapper_of(lacking) is None
+    if is_foreign and (copied := history.site("built", lacking, after=since)):
+        yield Fault(
+            "the model was copied after Opacus hooked it",
+            locate((copied, ""), *later),
+            "the copy's hooks find nothing of Opacus's on its parameters, and crash",
+            "copy the model before make_private, and make each copy private",
+        )
     if step.frozen and (
         step.ghost or (step.failed_in("rearrange_grad_samples") and step.root and step.root.training)
     ):

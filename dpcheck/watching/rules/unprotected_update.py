@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from dpcheck.rules._rule import Fault, loop_rule
-from dpcheck.watching.events import End, Unprotected
+from dpcheck.watching import syntax
+from dpcheck.watching.events import BoundSet, End, Unprotected
 from dpcheck.watching.labels import RawUpdate
 from dpcheck.watching.sites import Site, locate
 
@@ -13,8 +14,8 @@ if TYPE_CHECKING:
     from dpcheck.watching.loop import Loop
 
 
-@loop_rule("DP701", kind="unprotected", on=(Unprotected, End))
-def unprotected_update(loop: Loop, event: Unprotected | End) -> Iterator[Fault]:
+@loop_rule("DP701", kind="unprotected", on=(Unprotected, BoundSet, End))
+def unprotected_update(loop: Loop, event: Unprotected | BoundSet | End) -> Iterator[Fault]:
     """Weights are moved by private data without clipping and noise.
 
     The usual causes are stepping the optimizer that Opacus wraps, or a second one; warm-up steps on the
@@ -22,7 +23,8 @@ def unprotected_update(loop: Loop, event: Unprotected | End) -> Iterator[Fault]:
     does not help while the optimizer's state remembers the steps. Steps on other records are public training.
 
     Where the result never meets the private model, as with a baseline, this is a warning. Where it was
-    overwritten and its state dropped, it is a note.
+    overwritten and its state dropped, it is a note. A clipping bound that is computed from a private batch
+    without noise is a warning.
 
     Example:
         train(model, optimizer, loader)
@@ -35,6 +37,9 @@ def unprotected_update(loop: Loop, event: Unprotected | End) -> Iterator[Fault]:
     """
     if isinstance(event, Unprotected):
         yield _fault(event.update, event.entered)
+        return
+    if isinstance(event, BoundSet):
+        yield from _bound_from_data(loop, event)
         return
     updates = loop.raw_updates
     reported = {finding.place for finding in loop.session.journal.findings if finding.code == "DP701"}
@@ -51,6 +56,22 @@ def unprotected_update(loop: Loop, event: Unprotected | End) -> Iterator[Fault]:
         elif updates.is_private(update.records):
             effect = "epsilon does not cover these weights, or anything learned from them"
             yield dataclasses.replace(fault, severity="warning", effect=effect)
+
+
+def _bound_from_data(loop: Loop, event: BoundSet) -> Iterator[Fault]:
+    taken = syntax.feeding(event.site, list(loop.samples.taken.values()))
+    if event.samples or taken:
+        yield Fault(
+            "this clipping bound is computed from private data, unnoised",
+            locate(
+                (event.site, ""),
+                *((site, "the value is taken from the batch here") for site in taken),
+                *((sample.site, "the private records are drawn here") for sample in event.samples[:1]),
+            ),
+            "one record can change all the clipping and the size of the noise, and epsilon does not count it",
+            "fix the bound beforehand, or use a schedule that does not read the data",
+            "warning",
+        )
 
 
 def _fault(update: RawUpdate, entered: Site) -> Fault:
