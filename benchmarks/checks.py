@@ -37,9 +37,8 @@ if __name__ == "__main__":
     }
     seconds = median_seconds({name: python(*arguments) for name, arguments in commands.items()})
     print(f"dpcheck --help: {seconds['help']:.2f} s")
-    print(
-        f"a small model: {seconds['check']:.1f} s, {seconds['check'] / seconds['script']:.2f}x a one-step script"
-    )
+    ratio = seconds["check"] / seconds["script"]
+    print(f"a small model: {seconds['check']:.1f} s, {ratio:.2f}x a one-step script")
     large = {
         "distilgpt2": WORKLOADS["distilgpt2"],
         "ResNet-50": Workload(torchvision.models.resnet50, labelled(8, 3, 224, 224)),

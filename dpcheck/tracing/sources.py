@@ -25,9 +25,10 @@ _claimed: set[str] = set()
 
 
 def claim_as_user_code(file: str) -> None:
-    """Count `file` as the user's even if it is installed: a target is always the user's."""
-    _claimed.add(file)
-    author_of.cache_clear()
+    """Count `file` as the user's even if it is installed, unless it is torch's own."""
+    if author_of(file) != "torch":
+        _claimed.add(file)
+        author_of.cache_clear()
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from cases import Net, mlp
 from torch import nn
 
 import dpcheck
+from dpcheck.tracing.sources import claim_as_user_code
 
 
 @pytest.fixture(autouse=True)
@@ -256,3 +257,11 @@ def test_each_path_gets_its_own_finding():
 
     first, second = dpcheck.check(Net(alternate, fc=nn.Linear(6, 3), calls=0), batch_of(4), loss_fn).findings
     assert (first.code, second.code, second.line - first.line) == ("DP202", "DP202", 1)
+
+
+def test_naming_a_torch_function_as_the_loss_does_not_make_torch_the_users_code():
+    claim_as_user_code(F.__file__)
+    (finding,) = dpcheck.check(
+        mlp(), batch_of(4), lambda m, b: F.cross_entropy(m(b[0]), b[1], reduction="sum")
+    ).findings
+    assert finding.file == __file__

@@ -78,7 +78,7 @@ class Patches(Product):
         for offset in itertools.product(*map(range, self.kernel)):
             axes = zip(offset, self.dilation, self.stride, self.grad.shape[3:], strict=True)
             picked = [slice(k * gap, k * gap + step * (size - 1) + 1, step) for k, gap, step, size in axes]
-            windows += pairs[(..., *picked, *picked)]
+            windows += pairs[(slice(None), *picked, *picked)]
         return left @ left.mT, windows.view(-1, positions, positions)
 
     def samples_in_turn(self, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]] | None:
