@@ -7,12 +7,13 @@ import functools
 import sys
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
-from torch import nn
-
 from dpcheck.tracing.sources import Stack
+
+if TYPE_CHECKING:
+    from torch import nn
 
 # By id, because a module may define `__eq__` and so be unhashable.
 _births: dict[int, Stack] = {}
@@ -20,6 +21,9 @@ _births: dict[int, Stack] = {}
 
 @contextlib.contextmanager
 def recording_births() -> Iterator[None]:
+    # Rules read births, and listing the rules must not load torch.
+    from torch import nn
+
     original = nn.Module.__init__
 
     @functools.wraps(original)
