@@ -16,7 +16,6 @@ from dpcheck_engine._errors import LoopFallbackWarning
 from dpcheck_engine._gradients.batch import Batch
 from dpcheck_engine._gradients.norms import sum_dtype
 from dpcheck_engine._gradients.problem import LossFn, Problem
-from dpcheck_engine._gradients.rehearsal import Rehearsal, rehearse
 from dpcheck_engine._gradients.schedule import Schedule
 from dpcheck_engine._gradients.template import Template
 from dpcheck_engine._gradients.totals import Totals
@@ -93,11 +92,11 @@ def accumulate(
     if bounds.group.keys() != problem.parameters.keys():
         changed = ", ".join(sorted(bounds.group.keys() ^ problem.parameters.keys()))
         raise ValueError(f"requires_grad changed after the bounds were parsed, for {changed}")
-    rehearsal = Rehearsal() if template is None else rehearse(problem, template)
     totals = Totals(problem.parameters, bounds)
-    schedule = Schedule(problem, rehearsal, totals)
+    schedule = Schedule(problem, template, totals)
     for batch in batches:
         schedule.run(Batch(batch))
+    rehearsal = schedule.rehearsal()
     problem.draws.finish()
 
     if schedule.reason:

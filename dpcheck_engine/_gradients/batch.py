@@ -29,6 +29,7 @@ class Batch:
 
     def __init__(self, batch: Any) -> None:
         self.fields: list[Field] = []
+        self._nodes: list[tuple[str, type]] = []
         self._builder = self._take_apart(batch, "batch")
         if not self.fields:
             raise ValueError("batch holds no tensor or list, so it has no samples")
@@ -41,6 +42,14 @@ class Batch:
                     "every field needs one entry for each sample along its first axis"
                 )
 
+    @property
+    def outline(self) -> object:
+        """All that a loss can learn of one sample without reading values. None if a field is no tensor."""
+        values = [value for _, value in self.fields]
+        if not all(isinstance(value, Tensor) for value in values):
+            return None
+        return self._nodes, [(t.shape[1:], t.dtype, t.device, t.requires_grad) for t in values]
+
     def build(self, values: Iterable[Any]) -> Any:
         """Return a batch of the user's own types, with one value for each of `fields`."""
         return self._builder(iter(values))
@@ -50,6 +59,7 @@ class Batch:
         return [_own_copy(value[index : index + 1]) for _, value in self.fields]
 
     def _take_apart(self, node: Any, name: str) -> Builder:
+        self._nodes.append((name, type(node)))
         if node is None:
             return lambda values: None
         if _is_field(node, name):

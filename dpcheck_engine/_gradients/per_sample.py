@@ -72,6 +72,7 @@ class Group:
     Attributes:
         stopped: The first `Stop`, in case the loss or TorchScript catches it on its way out.
         running: Whether the pass is still under way.
+        has_read: Whether the samples' values may have decided anything in Python, if only a shape.
         in_backward: Whether the engine's own backward pass has begun.
         borrowed: Memory that a deferred gradient still reads, which nothing may overwrite.
     """
@@ -80,6 +81,7 @@ class Group:
         self.size = size
         self.stopped: Stop | None = None
         self.running = True
+        self.has_read = False
         self.in_backward = False
         self.borrowed: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -89,6 +91,7 @@ class Group:
 
     def agree(self, keys: Sequence[Hashable], cause: str, *, continuous: bool = False) -> None:
         """Go on where every sample has the same key, and else ask for one pass for each key."""
+        self.has_read = True
         groups: dict[Hashable, list[int]] = {}
         for index, key in enumerate(keys):
             groups.setdefault(key, []).append(index)

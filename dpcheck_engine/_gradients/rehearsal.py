@@ -2,6 +2,9 @@
 
 Both come from a pass on a template, so no record can decide their value or their presence. Further
 passes, with other values, sizes and seeds, weed out what only looks data-free.
+
+Once the template has shown neither, its pass is spared wherever the samples' own pass shows that it
+would again: see `stands_for`.
 """
 
 from __future__ import annotations
@@ -13,7 +16,8 @@ import torch
 from torch import Tensor
 
 from dpcheck_engine._errors import StateLeakError
-from dpcheck_engine._gradients.backward import gradients
+from dpcheck_engine._gradients.backward import gradients, graph_outline
+from dpcheck_engine._gradients.batch import Batch
 from dpcheck_engine._gradients.problem import Problem
 from dpcheck_engine._gradients.state import State, Write, same
 from dpcheck_engine._gradients.taint import Taint
@@ -32,6 +36,7 @@ class Rehearsal:
         writes: The writes to apply once, when every sample is done.
         unsteady: The state whose new value varies with the seed or the sizes, so cannot be predicted.
         known: Whether a template ran.
+        assumed: Whether that was in an earlier call, and has yet to be confirmed for this one.
         failure: Why none did, where one was tried.
         missed: Set by a sample that shows a term or a write for which a template was needed.
     """
@@ -40,8 +45,14 @@ class Rehearsal:
     writes: dict[str, Write] = field(default_factory=dict)
     unsteady: set[str] = field(default_factory=set)
     known: bool = False
+    assumed: bool = False
     failure: str | None = None
     missed: bool = False
+
+    @property
+    def idle(self) -> bool:
+        """Whether a template ran, and left the samples' passes nothing to allow for."""
+        return self.known and not (self.penalty or self.writes or self.unsteady)
 
     def unexpected(self, state: State, writes: Mapping[str, Write]) -> set[str]:
         """Name the parameters and saved buffers that a sample left otherwise than the template did."""
@@ -71,6 +82,17 @@ class _Pass:
     writes: dict[str, Write]
     with_data: set[str]
     gradient: dict[str, Tensor]
+    graph: object
+    caught: bool
+
+
+def stands_for(template: Template, batch: Batch, graph: object) -> bool:
+    """Tell whether a pass that read no value into Python and wrote no state can replace the template's.
+
+    With the template's outline, such a pass runs the ops that the template would. So `rehearse` would
+    find this same graph, or an op that rejects its values, and either way give no penalty and no write.
+    """
+    return graph == template.idle and batch.outline is not None and batch.outline == template.batch.outline
 
 
 def rehearse(problem: Problem, template: Template) -> Rehearsal:
@@ -79,7 +101,12 @@ def rehearse(problem: Problem, template: Template) -> Rehearsal:
     if accepted is None:
         return Rehearsal(failure=runner.failure)
     recipe, first = accepted
-    if not first.terms and not first.writes:
+    # Where samples could have stood for this pass, it must say what they do, or their presence would show.
+    as_before = template.idle is not None and (first.graph == template.idle or first.caught)
+    if as_before and (first.caught or not first.writes):
+        return Rehearsal(known=True)
+    template.idle = None if first.terms or first.writes else first.graph
+    if template.idle is not None:
         return Rehearsal(known=True)
 
     outline = (len(first.terms), sorted(first.writes), first.with_data)
@@ -167,14 +194,14 @@ class _Runner:
                 if loss is None:
                     return None
             assert loss is not None
-            found = terms.of(loss)
+            found, graph = terms.of(loss), graph_outline(loss)
             taint.following, gradient = False, {}
             if wanted and found:
                 with self.problem.draws.of_template(recipe.seed), taint, terms:
                     gradient = gradients(wanted(found), self.problem.parameters)
             values = [Term(value.detach().clone(), coefficient) for value, coefficient in found]
             dense = {name: grad.to_dense() for name, grad in gradient.items()}
-            return _Pass(loss.detach().clone(), values, writes, with_data, dense)
+            return _Pass(loss.detach().clone(), values, writes, with_data, dense, graph, taint.raised)
 
     def read_later(self, names: set[str], recipe: Recipe, other: Recipe) -> set[str]:
         """Of attributes that are given data, name those that carry it into the next pass."""

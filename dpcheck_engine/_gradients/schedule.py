@@ -10,10 +10,11 @@ from dpcheck_engine import _torch
 from dpcheck_engine._gradients.batch import Batch
 from dpcheck_engine._gradients.loop import run_alone
 from dpcheck_engine._gradients.problem import Problem
-from dpcheck_engine._gradients.rehearsal import Rehearsal
+from dpcheck_engine._gradients.rehearsal import Rehearsal, rehearse, stands_for
 from dpcheck_engine._gradients.source import Source
+from dpcheck_engine._gradients.template import Template
 from dpcheck_engine._gradients.totals import Totals
-from dpcheck_engine._gradients.vectorised import Abandoned, run_together
+from dpcheck_engine._gradients.vectorised import Abandoned, Outcome, run_together
 
 # Up to this many groups always run as groups. Beyond it, they must hold two samples on average.
 _FEW_GROUPS = 8
@@ -31,8 +32,12 @@ class Schedule:
         source: Where it did.
     """
 
-    def __init__(self, problem: Problem, rehearsal: Rehearsal, totals: Totals) -> None:
-        self._problem, self._rehearsal, self._totals = problem, rehearsal, totals
+    def __init__(self, problem: Problem, template: Template | None, totals: Totals) -> None:
+        self._problem, self._template, self._totals = problem, template, totals
+        self._rehearsal = Rehearsal()
+        if template is not None:
+            idle = template.idle is not None
+            self._rehearsal = Rehearsal(known=True, assumed=True) if idle else rehearse(problem, template)
         self.norms: list[float] = []
         self.losses: list[float] = []
         self.reason: str | None = None
@@ -49,7 +54,7 @@ class Schedule:
         while pending:
             samples = pending.pop()
             try:
-                losses, gradients = run_together(self._problem, self._rehearsal, batch, samples)
+                losses, gradients, _ = self._run_together(batch, samples)
             except Abandoned as stop:
                 if stop.groups and len(stop.groups) - 1 <= spare_groups:
                     spare_groups -= len(stop.groups) - 1
@@ -65,6 +70,28 @@ class Schedule:
             alone += [samples[i] for i in doubtful]
         for sample in sorted(alone):
             self.losses[start + sample], self.norms[start + sample] = self._run_alone(batch, sample)
+
+    def rehearsal(self) -> Rehearsal:
+        """Return the data-free part of the call, and run the template if no pass has stood for it."""
+        if self._rehearsal.assumed:
+            assert self._template is not None
+            self._rehearsal = rehearse(self._problem, self._template)
+        return self._rehearsal
+
+    def _run_together(self, batch: Batch, samples: list[int]) -> Outcome:
+        if self._rehearsal.assumed:
+            assert self._template is not None
+            try:
+                outcome = run_together(self._problem, self._rehearsal, batch, samples)
+            except Abandoned:
+                if self.rehearsal().idle:
+                    raise
+            else:
+                self._rehearsal.assumed = not stands_for(self._template, batch, outcome.graph)
+                if self.rehearsal().idle:
+                    return outcome
+                del outcome
+        return run_together(self._problem, self._rehearsal, batch, samples)
 
     def _first_groups(self, size: int) -> list[list[int]]:
         """Convolutions keep about as much for their norms as for the backward pass, so they get halves."""

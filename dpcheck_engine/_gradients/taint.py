@@ -32,6 +32,7 @@ class Taint(_torch.DispatchMode):
     Attributes:
         leaks: The names of the state into which marked data was written in place.
         following: Whether marks still spread. The state is guarded either way.
+        raised: Whether an op has raised, which the loss may have caught.
     """
 
     def __init__(self, state: State, draws: Draws, fields: Sequence[Any], *, synthetic: bool) -> None:
@@ -39,6 +40,7 @@ class Taint(_torch.DispatchMode):
         self.state, self._draws = state, draws
         self.leaks: set[str] = set()
         self.following = True
+        self.raised = False
         self._synthetic = synthetic
         self._python_fields = not all(isinstance(field, Tensor) for field in fields)
         # Holding each tensor keeps its address from being given to another.
@@ -64,9 +66,13 @@ class Taint(_torch.DispatchMode):
                 written, names = [], []  # With its observer off, it writes nothing that the input decides.
             if level == DATA:
                 self.leaks.update(names)
-            if self._synthetic:
-                check_ranges(kind, args)
-            result = self._call(func, args, kwargs)
+            try:
+                if self._synthetic:
+                    check_ranges(kind, args)
+                result = self._call(func, args, kwargs)
+            except Exception:
+                self.raised = True
+                raise
             if self.following and self._python_fields and kind in _FILLED_FROM_PYTHON and result.ndim:
                 level = max(level, MAYBE)
             if level:

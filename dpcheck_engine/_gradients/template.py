@@ -50,11 +50,13 @@ class Template:
     Attributes:
         steady: The shape of the last rehearsal in which no probe changed anything. A template that
             is kept from step to step is spared those probes while rehearsals keep that shape.
+        idle: The outline of the loss's graph, where the last rehearsal found no term and no write.
     """
 
     def __init__(self, like: Any) -> None:
         self.batch = like if isinstance(like, Batch) else Batch(like)
         self.steady: object = None
+        self.idle: object = None
         self._fields = [value for _, value in self.batch.fields]
 
     def recipes(self) -> Iterator[Recipe]:

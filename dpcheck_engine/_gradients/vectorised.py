@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from dpcheck_engine._gradients.backward import graph_outline
 from dpcheck_engine._gradients.batch import Batch, Field
 from dpcheck_engine._gradients.batching import Batching
 from dpcheck_engine._gradients.functions import Functions
@@ -24,6 +25,21 @@ from dpcheck_engine._gradients.terms import Terms, split_gradients
 Gradients = dict[str, list[Part]]
 
 
+class Outcome(NamedTuple):
+    """What a pass found.
+
+    Attributes:
+        losses: Each sample's, on the host.
+        gradients: Each sample's, less the penalty.
+        graph: The outline of the loss's graph, if the rehearsal is only assumed and the forward pass
+            neither read a value into Python nor wrote state.
+    """
+
+    losses: Tensor
+    gradients: Gradients
+    graph: object
+
+
 class Abandoned(Exception):
     """These samples cannot run together.
 
@@ -37,10 +53,7 @@ class Abandoned(Exception):
         self.groups, self.source = groups, source
 
 
-def run_together(
-    problem: Problem, rehearsal: Rehearsal, batch: Batch, samples: list[int]
-) -> tuple[Tensor, Gradients]:
-    """Return the samples' losses, on the host, and their gradients less the penalty."""
+def run_together(problem: Problem, rehearsal: Rehearsal, batch: Batch, samples: list[int]) -> Outcome:
     with _pass(problem, samples) as batching:
         result = _run(problem, rehearsal, batch, samples, batching)
     if carried := [field.name for field in batch.fields if not isinstance(field.value, Tensor)]:
@@ -86,7 +99,7 @@ def _loss_of(problem: Problem, batch: Batch, sample: int, *, real: bool) -> Tens
 
 def _run(
     problem: Problem, rehearsal: Rehearsal, batch: Batch, samples: list[int], batching: Batching
-) -> tuple[Tensor, Gradients]:
+) -> Outcome:
     state, group = problem.state, batching.group
     inputs = batch.build([_as_one_sample(field, samples, group) for field in batch.fields])
     tracker = Terms(batching) if rehearsal.penalty else None
@@ -98,6 +111,7 @@ def _run(
     expected = state.changes() if rehearsal.writes else {}
     if rehearsal.writes:
         _check_writes(batching, rehearsal, expected)
+    graph = graph_outline(loss) if rehearsal.assumed and not group.has_read and not state.changes() else None
 
     terms = tracker.of(loss) if tracker else []
     group.in_backward = True
@@ -128,7 +142,7 @@ def _run(
         rehearsal.missed |= not rehearsal.known and bool(common)
         for name, left in (*shared, *beyond):
             parts.setdefault(name, []).append(Dense(group.rows(left.to_dense())))
-        return group.rows(batching.resolve(loss)).reshape(-1).cpu().double(), parts
+        return Outcome(group.rows(batching.resolve(loss)).reshape(-1).cpu().double(), parts, graph)
 
 
 def _check_writes(batching: Batching, rehearsal: Rehearsal, writes: dict[str, Write]) -> None:
