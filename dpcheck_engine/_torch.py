@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DispatchKey, _functorch
+from torch._C import DispatchKey, DispatchKeySet, _functorch
 from torch.autograd.graph import _engine_run_backward
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -31,12 +31,12 @@ _SWITCHES = {"dropout_p", "dropout", "train", "training"}
 _TWISTER = slice(24, 24 + 624 * 8)
 _BATCHING_KEYS = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "FuncTorchVmapMode")
 _VMAP_NEEDS = (
-    DispatchKey.FuncTorchDynamicLayerFrontMode,
-    DispatchKey.FuncTorchDynamicLayerBackMode,
-    DispatchKey.FuncTorchBatched,
-    DispatchKey.FuncTorchVmapMode,
-    DispatchKey.Conjugate,
-    DispatchKey.Negative,
+    DispatchKeySet(DispatchKey.FuncTorchDynamicLayerFrontMode)
+    .add(DispatchKey.FuncTorchDynamicLayerBackMode)
+    .add(DispatchKey.FuncTorchBatched)
+    .add(DispatchKey.FuncTorchVmapMode)
+    .add(DispatchKey.Conjugate)
+    .add(DispatchKey.Negative)
 )
 
 
@@ -57,6 +57,7 @@ class OpFacts:
 
     name: str = ""
     writes: tuple[tuple[int, str], ...] = ()
+    may_write: bool = False
     opaque: bool = False
     view: bool = False
     reshapes_in_place: bool = False
@@ -72,9 +73,11 @@ def facts_of(op: Any) -> OpFacts:
     if not isinstance(op, torch._ops.OpOverload):
         return OpFacts(opaque=True)
     arguments = op._schema.arguments
+    writes = tuple((i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write)
     return OpFacts(
         name=str(op.overloadpacket),
-        writes=tuple((i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write),
+        writes=writes,
+        may_write=bool(writes) or op.overloadpacket in _BATCH_NORMS,
         view=op.is_view or op.overloadpacket in _UNDECLARED_VIEWS,
         reshapes_in_place=torch.Tag.inplace_view in op.tags,
         takes_out=any(a.is_out for a in arguments),
@@ -146,6 +149,11 @@ def memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
+def is_unused(storage: torch.UntypedStorage) -> bool:
+    """Tell whether no tensor, and no slice of the storage, still refers to it."""
+    return torch._C._storage_Use_Count(storage._cdata) == 1
+
+
 def hollow(cls: type, shape: Sequence[int], strides: Any, offset: int | None, like: Any) -> Any:
     """Make an instance of a tensor subclass that has metadata and no memory."""
     tensor: Any = Tensor._make_wrapper_subclass(
@@ -169,9 +177,7 @@ class Vmap:
 
     def __enter__(self) -> Vmap:
         # A dispatch mode runs with every key above its own switched off, those of vmap included.
-        excluded = torch._C._dispatch_tls_local_exclude_set()
-        for key in _VMAP_NEEDS:
-            excluded = excluded.remove(key)
+        excluded = torch._C._dispatch_tls_local_exclude_set() - _VMAP_NEEDS
         self._keys = torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
         self._keys.__enter__()
         self._level = _functorch._vmap_increment_nesting(self._size, "different")
@@ -209,7 +215,8 @@ def needs_plain_backward(node: Any) -> bool:
 
 def gradient_hooks(tensors: Iterable[Tensor]) -> list[dict[int, Any]]:
     """Return the live tables of the hooks that are registered on tensors, where they hold any."""
-    return [table for t in tensors for table in (t._backward_hooks, t._post_accumulate_grad_hooks) if table]
+    with no_function_modes():
+        return [each for t in tensors for each in (t._backward_hooks, t._post_accumulate_grad_hooks) if each]
 
 
 def without_fused_rnn(run: Callable[[], Any]) -> Any:

@@ -14,6 +14,7 @@ from dpcheck_engine import _torch
 from dpcheck_engine._bounds import Bounds, parse_bounds
 from dpcheck_engine._errors import LoopFallbackWarning
 from dpcheck_engine._gradients.batch import Batch
+from dpcheck_engine._gradients.memory import Blocks
 from dpcheck_engine._gradients.norms import sum_dtype
 from dpcheck_engine._gradients.problem import LossFn, Problem
 from dpcheck_engine._gradients.schedule import Schedule
@@ -81,14 +82,20 @@ def clipped_gradients(
 
 
 def accumulate(
-    model: nn.Module, batches: Iterable[Any], loss_fn: LossFn, *, bounds: Bounds, template: Template | None
+    model: nn.Module,
+    batches: Iterable[Any],
+    loss_fn: LossFn,
+    *,
+    bounds: Bounds,
+    template: Template | None,
+    blocks: Blocks | None = None,
 ) -> ClippedGradients:
     """Run any number of physical batches as one, with the penalty and the data-free writes taken once.
 
     The guarantee needs a `template` that does not depend on which records were drawn. With None, the
     template's pass is skipped: data-free terms are clipped with each sample, and no write is kept.
     """
-    problem = Problem(model, loss_fn)
+    problem = Problem(model, loss_fn, blocks or Blocks())
     if bounds.group.keys() != problem.parameters.keys():
         changed = ", ".join(sorted(bounds.group.keys() ^ problem.parameters.keys()))
         raise ValueError(f"requires_grad changed after the bounds were parsed, for {changed}")

@@ -25,14 +25,16 @@ def checked_loss(loss: Any) -> Tensor:
 
 @contextlib.contextmanager
 def grads_set_aside(tensors: Iterable[Tensor]) -> Iterator[None]:
-    saved = [(tensor, tensor.grad) for tensor in tensors]
-    for tensor, _ in saved:
-        tensor.grad = None
+    with _torch.no_function_modes():
+        saved = [(tensor, tensor.grad) for tensor in tensors]
+        for tensor, _ in saved:
+            tensor.grad = None
     try:
         yield
     finally:
-        for tensor, grad in saved:
-            tensor.grad = grad
+        with _torch.no_function_modes():
+            for tensor, grad in saved:
+                tensor.grad = grad
 
 
 @contextlib.contextmanager
@@ -58,8 +60,9 @@ def gradients(
     seeded: Sequence[tuple[Tensor, Tensor]], parameters: Mapping[str, Tensor], *, keep_graph: bool = False
 ) -> dict[str, Tensor]:
     """Pull each output's seed back to the parameters. Those that no gradient reaches are left out."""
-    seeded = [(output, seed) for output, seed in seeded if output.requires_grad]
-    names = [name for name, parameter in parameters.items() if parameter.requires_grad]
+    with _torch.no_function_modes():
+        seeded = [(output, seed) for output, seed in seeded if output.requires_grad]
+        names = [name for name, parameter in parameters.items() if parameter.requires_grad]
     if not seeded or not names:
         return {}
     outputs, seeds = zip(*seeded, strict=True)
@@ -72,7 +75,8 @@ def gradients(
     named = () if any(map(_torch.needs_plain_backward, custom)) else asked
     with _torch.no_autocast(), grads_set_aside(asked), hooks_set_aside(inputs):
         returned = _torch.run_backward(outputs, seeds, named, keep_graph=keep_graph)
-        found = {name: p.grad for name, p in zip(names, inputs, strict=True) if p.grad is not None}
+        with _torch.no_function_modes():
+            found = {name: p.grad for name, p in zip(names, inputs, strict=True) if p.grad is not None}
     for name, grad in zip(names, returned or (), strict=False):
         if grad is not None:
             found[name] = found[name] + grad if name in found else grad

@@ -62,14 +62,14 @@ class Batching(_torch.DispatchMode):
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         facts = _torch.facts_of(op)
         varies, draw = False, None
-        for tensor in tensors_in(args, kwargs):
+        for tensor in tensors_in(*args, *kwargs.values()):
             varies |= isinstance(self.resolve(tensor), PerSample)
         if facts.random and _torch.draws(op, args, kwargs):
             draw = self._draws.begin(args, kwargs)
             if draw is None and (varies or given_generator(args, kwargs) is None):
                 self.group.stop(f"{op} draws from a generator that the loss has seeded or chosen")
             varies = draw is not None
-        written = tensors_in(_torch.written_by(op, args, kwargs))
+        written = tensors_in(_torch.written_by(op, args, kwargs)) if facts.may_write else ()
         for tensor in written:
             self._prepare_write(op, tensor, varies)
         if not varies:

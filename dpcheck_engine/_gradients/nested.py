@@ -7,10 +7,15 @@ from typing import Any
 
 from torch import Tensor
 
+# Most of an op's arguments, for which `isinstance` is slow to say no.
+_PLAIN = {int, float, bool, type(None)}
+
 
 def tensors_in(*values: Any) -> list[Tensor]:
     found = []
     for value in values:
+        if type(value) in _PLAIN:
+            continue
         if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, (list, tuple)):

@@ -21,17 +21,11 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def full_precision(backend: Any, kind: str) -> bool:
-    """Tell whether a backend's float32 kernels of one kind compute in float32."""
-    return getattr(backend, kind).fp32_precision in ("none", "ieee")
-
-
 def working_dtype(like: Tensor) -> torch.dtype:
     """Return a dtype in which matrix products on this device keep float32's precision or more."""
-    backend = torch.backends.cuda if like.is_cuda else torch.backends.mkldnn
-    return torch.promote_types(
-        like.dtype, torch.float32 if full_precision(backend, "matmul") else torch.float64
-    )
+    backend: Any = torch.backends.cuda if like.is_cuda else torch.backends.mkldnn
+    exact = backend.matmul.fp32_precision in ("none", "ieee")
+    return torch.promote_types(like.dtype, torch.float32 if exact else torch.float64)
 
 
 def squared_norms(parts: list[Part], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -49,23 +43,18 @@ def squared_norms(parts: list[Part], dtype: torch.dtype) -> tuple[Tensor, Tensor
 
 
 def _of_rows(rows: Tensor, dtype: torch.dtype) -> Tensor:
-    whole = rows.shape[1] // _BLOCK * _BLOCK if rows.shape[1] > _BLOCK else 0
-    squares = vector_norm(rows[:, whole:], dim=1, dtype=dtype).square_()
-    if whole:
-        blocks = rows[:, :whole].unflatten(1, (-1, _BLOCK))
-        squares += vector_norm(blocks, dim=2, dtype=dtype).square_().sum(1)
-    return squares
+    length = rows.shape[1]
+    if length <= _BLOCK:
+        return vector_norm(rows, dim=1, dtype=dtype).square_()
+    whole = length // _BLOCK * _BLOCK
+    blocks = (rows if whole == length else rows[:, :whole]).view(rows.shape[0], -1, _BLOCK)
+    squares = vector_norm(blocks, dim=2, dtype=dtype).square_().sum(1)
+    return squares if whole == length else squares.add_(_of_rows(rows[:, whole:], dtype))
 
 
 def _of_product(product: Product, rows: Rows | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     positions, height, width = product.sizes
     first = product.tensors()[0]
-    if rows is None and (in_turn := product.samples_in_turn(dtype)) is not None:
-        parts = [(_of_rows(gradients.flatten(1), dtype), scale) for gradients, scale in in_turn]
-        squares, scale = map(torch.cat, zip(*parts, strict=True))
-        # The weighted sum is computed anew, so it and these gradients may each be off by this much.
-        off = 2 * _dot_error(positions, torch.finfo(dtype)) * scale
-        return squares, off * (2 * squares.sqrt() + off) + height * width * torch.finfo(dtype).tiny
     copied = first.dtype != dtype or len(product.pieces()) > 1
     found = []
     for piece in chunks(len(first), positions * (positions + copied * (height + width)), first.device):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -19,9 +19,13 @@ from dpcheck_engine._gradients.products import add_product
 # Elements in a temporary copy: small enough to stay in a CPU's cache, and to leave peak memory alone.
 CHUNK = 1 << 21
 
+Factors = tuple[Tensor, Tensor]
+
 
 def chunks(size: int, elements_each: int, device: torch.device) -> list[slice]:
     step = max(1, (CHUNK if device.type == "cpu" else 16 * CHUNK) // max(1, elements_each))
+    # A batched kernel gives each thread whole samples, and waits for the one that has the most.
+    step -= step % min(step, torch.get_num_threads())
     return [slice(start, start + step) for start in range(0, size, step)]
 
 
@@ -61,14 +65,19 @@ class Dense(Part):
     def dense(self) -> Tensor:
         return self.values
 
-    def in_memory_order(self) -> tuple[Tensor, list[int]]:
-        """Return one row for each sample, with no copy of a transposed gradient, and the axes' order."""
+    def in_memory_order(self) -> tuple[Tensor, list[int] | None]:
+        """Return one row for each sample, with no copy of a transposed gradient, and any change of axes."""
         values = self.values
+        if values.is_contiguous():
+            return values.view(len(values), -1), None
         order = sorted(range(values.ndim - 1), key=lambda axis: -values.stride(axis + 1))
         return values.permute(0, *(axis + 1 for axis in order)).reshape(len(values), -1), order
 
     def add_weighted(self, weights: Tensor, total: Tensor, *, overwrite: bool) -> None:
         rows, order = self.in_memory_order()
+        if order is None:
+            total.view(-1).addmv_(rows.to(weights.dtype).T, weights, beta=0 if overwrite else 1)
+            return
         target = total.permute(order)
         found = (weights @ rows.to(weights.dtype)).view(target.shape)
         (target.copy_ if overwrite else target.add_)(found)
@@ -94,13 +103,6 @@ class Product(Part):
         """Return both factors' Gram matrices, where there is a quicker way than through the factors."""
         return None
 
-    def samples_in_turn(self, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]] | None:
-        """Where that is quicker than Gram matrices, yield a few samples' real gradients at a time.
-
-        Each comes with a bound on the product of its factors' lengths, which bounds its rounding.
-        """
-        return None
-
     def pieces(self) -> list[slice]:
         """Return the runs of samples for which `factors` may be called at once."""
         positions, height, width = self.sizes
@@ -110,7 +112,7 @@ class Product(Part):
     def dense(self) -> Tensor:
         return self.multiplied_out(type(self).factors)
 
-    def multiplied_out(self, factors: Callable[[Self], tuple[Tensor, Tensor]]) -> Tensor:
+    def multiplied_out(self, factors: Callable[[Self], Factors]) -> Tensor:
         first = self.tensors()[0]
         found = first.new_empty(len(first), *self.sizes[1:])
         for piece in self.pieces():
@@ -119,9 +121,13 @@ class Product(Part):
         return found
 
     def add_weighted(self, weights: Tensor, total: Tensor, *, overwrite: bool) -> None:
-        matrix = total.view(self.sizes[1:])
+        self.add_products(type(self).factors, weights, total.view(self.sizes[1:]), overwrite=overwrite)
+
+    def add_products(
+        self, factors: Callable[[Self], Factors], weights: Tensor, matrix: Tensor, *, overwrite: bool
+    ) -> None:
         for piece in self.pieces():
-            left, right = (factor.to(weights.dtype) for factor in self.select(piece).factors())
+            left, right = (factor.to(weights.dtype) for factor in factors(self.select(piece)))
             scale = weights[piece, None, None]
             left, right = (left * scale, right) if left.shape[2] < right.shape[2] else (left, right * scale)
             add_product(matrix, left.flatten(0, 1).T, right.flatten(0, 1), overwrite=overwrite)

@@ -7,13 +7,14 @@ for each sample in order, and a view never leaves its block.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from dpcheck_engine import _torch
+from dpcheck_engine._gradients.memory import Blocks
 from dpcheck_engine._gradients.parts import Part, written_out
 
 
@@ -49,6 +50,27 @@ class PerSample(Tensor):
         return f"PerSample(shape={tuple(self.shape)}, dtype={self.dtype}, samples={self.group.size})"
 
 
+class Lazy(PerSample):
+    """Contiguous values that are computed when first read. Until then, a rule may compute its own copy."""
+
+    compute: Callable[[], Tensor]
+    _rows: Tensor | None = None
+
+    @property
+    def is_computed(self) -> bool:
+        return self._rows is not None
+
+    @property
+    def rows(self) -> Tensor:
+        if self._rows is None:
+            self._rows = self.group.fresh(self.compute()).rows
+        return self._rows
+
+    @rows.setter
+    def rows(self, rows: Tensor) -> None:
+        self._rows = rows
+
+
 class Deferred(PerSample):
     """A gradient kept as `parts` plus a `common` tensor. Any op without a rule for that writes it out."""
 
@@ -77,8 +99,8 @@ class Group:
         borrowed: Memory that a deferred gradient still reads, which nothing may overwrite.
     """
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, blocks: Blocks) -> None:
+        self.size, self.blocks = size, blocks
         self.stopped: Stop | None = None
         self.running = True
         self.has_read = False
@@ -107,7 +129,8 @@ class Group:
         return self.rows(tensor).flatten(0, 1)
 
     def unfolded(self, tensor: Tensor) -> PerSample:
-        return self.fresh(tensor.unflatten(0, (self.size, len(tensor) // self.size)))
+        count, *rest = tensor.shape
+        return self.fresh(tensor.view(self.size, count // self.size, *rest))
 
     def fresh(self, rows: Tensor) -> PerSample:
         """Wrap an op's new result, copying it where its layout would break the invariant."""
@@ -143,6 +166,11 @@ class Group:
     ) -> Deferred:
         made = _torch.hollow(Deferred, shape, None, None, like)
         made.parts, made.common, made.group = parts, common, self
+        return made
+
+    def lazily(self, compute: Callable[[], Tensor], like: Tensor) -> Lazy:
+        made = _torch.hollow(Lazy, like.shape, None, None, like)
+        made.compute, made.group = compute, self
         return made
 
     def borrow(self, *tensors: Tensor) -> None:

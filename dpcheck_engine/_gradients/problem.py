@@ -14,18 +14,19 @@ from dpcheck_engine import _torch
 from dpcheck_engine._bounds import trainable
 from dpcheck_engine._gradients.backward import checked_loss, grads_set_aside, hooks_set_aside
 from dpcheck_engine._gradients.draws import Draws
+from dpcheck_engine._gradients.memory import Blocks
 from dpcheck_engine._gradients.state import State
 
 LossFn = Callable[[Any, Any], Tensor]
 
 
 class Problem:
-    def __init__(self, model: nn.Module, loss_fn: LossFn) -> None:
+    def __init__(self, model: nn.Module, loss_fn: LossFn, blocks: Blocks) -> None:
         if not callable(loss_fn):
             raise TypeError(f"loss_fn must be callable as loss_fn(model, batch), not {loss_fn!r}")
         if torch.is_inference_mode_enabled():
             raise RuntimeError("gradients cannot be computed under torch.inference_mode()")
-        self.model, self.loss_fn = model, loss_fn
+        self.model, self.loss_fn, self.blocks = model, loss_fn, blocks
         self.parameters = trainable(model)
         self.state = State(model, loss_fn)
         self.draws = Draws(self.state.devices, self.state.generators)

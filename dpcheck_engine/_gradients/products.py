@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dpcheck_engine import _torch
+from dpcheck_engine._gradients.memory import Blocks
 
 # Below this many multiplications, preparing a kernel for a new shape costs more than it saves.
 _LARGE = 1 << 22
@@ -16,7 +17,7 @@ _STRIP = 1 << 20
 
 
 @functools.cache
-def _mkl_wastes_vectors() -> bool:
+def mkl_wastes_vectors() -> bool:
     """On AMD's processors MKL leaves AVX-512 unused, and oneDNN is about twice as fast."""
     return (
         torch.backends.mkl.is_available()
@@ -28,19 +29,20 @@ def _mkl_wastes_vectors() -> bool:
 
 def suits_onednn(a: Tensor, b: Tensor) -> bool:
     return (
-        a.is_cpu
+        mkl_wastes_vectors()
+        and a.is_cpu
         and a.dtype is b.dtype is torch.float32
         and a.layout is b.layout is torch.strided
         and a.numel() * b.shape[1] >= _LARGE
-        and _mkl_wastes_vectors()
         and _torch.onednn_is_exact()
     )
 
 
-def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None, blocks: Blocks | None = None) -> Tensor:
     """Return `a @ b + bias`, for matrices and a vector."""
     if not suits_onednn(a, b) or (bias is not None and (bias.shape, bias.dtype) != (b.shape[1:], b.dtype)):
-        return a @ b if bias is None else torch.addmm(bias, a, b)
+        out = blocks.empty((a.shape[0], b.shape[1]), a) if blocks and b.layout is torch.strided else None
+        return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
     weight = b.T if b.is_contiguous() else b.T.contiguous()
     return _torch.onednn_linear(a, weight, None if bias is None else bias.contiguous())
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from dpcheck_engine.training.randomness import Stream
 
-# torch gives a thread no fewer elements than this, and their buffers fit in one core's cache.
-_PAIRS_PER_THREAD = 1 << 15
+# Enough to repay handing an op to a thread, and few enough to stay in the cache.
+_PAIRS_PER_THREAD = 1 << 16
 # Noise has the precision of the sum. Coarser noise would leave the sum's low bits showing.
 _INTEGERS = {torch.float32: torch.int32, torch.float64: torch.int64}
 _TAIL = 2.0**-20
@@ -69,28 +69,32 @@ class Normals:
         self._stream, self._pairs, self._integers = stream, pairs, _INTEGERS[dtype]
         self._unit = 2.0 ** (1 - 8 * dtype.itemsize)
         memory = torch.empty(3, pairs, dtype=dtype, device="cpu")
-        self._cosine, self._angle, self._radius = memory
-        self._result = memory[:2].view(-1)
+        self._radius, self._angle, self._cosine = memory
+        self._drawn, self._result = memory[:2].view(-1), memory[1:]
+        self._zero = memory.new_zeros(())
 
     def draw(self, deviation: float) -> Tensor:
         """Return two independent normals for each pair, in memory that the next draw overwrites."""
-        first, second = self._stream.integers(2 * self._pairs, self._integers).view(2, -1)
-        uniform = self._radius.copy_(first).abs_().mul_(self._unit)
-        if uniform.amin().item() < _TAIL:
-            self._refine(uniform)
-        radius = uniform.log_().mul_(-2).sqrt_().mul_(deviation)
-        angle = self._angle.copy_(second).mul_(math.pi * self._unit)
-        torch.cos(angle, out=self._cosine).mul_(radius)
-        angle.sin_().mul_(radius)
-        return self._result
+        # Each op is a pass over the buffers, so signs and constant factors ride along with other work.
+        self._drawn.copy_(self._stream.integers(2 * self._pairs, self._integers))
+        radius = self._radius
+        torch.addcmul(self._zero, radius, radius, value=self._unit**2, out=radius)
+        tail = (radius < _TAIL**2).nonzero().flatten().tolist() if radius.amin().item() < _TAIL**2 else []
+        radius.log_()
+        for index in tail:
+            radius[index] = 2 * math.log(self._in_tail())
+        angle = self._angle.mul_(math.pi * self._unit)
+        torch.cos(angle, out=self._cosine)
+        angle.sin_()
+        inverse = radius.neg_().rsqrt_()
+        return torch.addcdiv(self._zero, self._result, inverse, value=deviation, out=self._result).view(-1)
 
-    def _refine(self, uniform: Tensor) -> None:
-        """Draw the smallest uniforms again, with more bits.
+    def _in_tail(self) -> float:
+        """Draw one of the smallest uniforms again, with more bits.
 
         With 31 bits the noise would end at 6.6 deviations, and an output just beyond the end would prove
         that a record was present. This moves the end to 12.7.
         """
         # The integers are a uniform number rounded to the nearest unit, so that is where the tail ends.
         width = _TAIL - self._unit / 2
-        for index in (uniform < _TAIL).nonzero().flatten().tolist():
-            uniform[index] = width * (self._stream.integer(_TAIL_BITS) + 0.5) / 2**_TAIL_BITS
+        return width * (self._stream.integer(_TAIL_BITS) + 0.5) / 2**_TAIL_BITS

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from dpcheck_engine._bounds import Bounds, parse_bounds, trainable
 from dpcheck_engine._gradients.api import accumulate
+from dpcheck_engine._gradients.memory import Blocks
 from dpcheck_engine._gradients.problem import LossFn
 from dpcheck_engine._gradients.template import Template
 from dpcheck_engine.training import checkpoints, replicas, shares, update
@@ -75,6 +76,7 @@ class PrivateTraining:
         self._budget: Budget | None = None
         self._planned_steps: int | None = None
         self._templates: dict[torch.device, Template] = {}
+        self._blocks = Blocks()
         self._not_private: NotPrivate | None = None
         self._replicas_agree = False
         with ranks.together("setting up", self._outline):
@@ -262,7 +264,9 @@ class PrivateTraining:
         devices = {device, *(parameter.device for parameter in parameters.values())}
         with secret_torch_seed(Stream(self._keys.key("dropout", step)), devices):
             batches, template = self._draws.batches(step, device), self._templates[device]
-            clipped = accumulate(self._model, batches, self._loss_fn, bounds=bounds, template=template)
+            clipped = accumulate(
+                self._model, batches, self._loss_fn, bounds=bounds, template=template, blocks=self._blocks
+            )
         self._not_private = NotPrivate(
             losses=clipped.losses, norms=clipped.norms, non_finite=clipped.non_finite
         )

@@ -17,7 +17,7 @@ LAYOUTS = {
 def always_onednn(monkeypatch):
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this build of torch has no oneDNN")
-    monkeypatch.setattr(products, "_mkl_wastes_vectors", lambda: True)
+    monkeypatch.setattr(products, "mkl_wastes_vectors", lambda: True)
     monkeypatch.setattr(products, "_LARGE", 1)
     monkeypatch.setattr(products, "_STRIP", 200)
     torch.manual_seed(0)

@@ -19,7 +19,9 @@ from dpcheck_engine._gradients.rules import (  # noqa: F401
     nll_loss,
     pooling,
     reads,
+    softmax,
     sparse,
+    sums,
 )
 from dpcheck_engine._gradients.rules.generic import by_torch_rule, one_by_one
 from dpcheck_engine._gradients.rules.pointwise import ALSO_POINTWISE, pointwise

@@ -25,7 +25,7 @@ def alias(group: Group, op: Any, tensor: Tensor) -> Any:
 def transpose(group: Group, op: Any, tensor: Tensor, *dims: Any) -> Any:
     if not isinstance(tensor, Deferred) or tensor.ndim != 2:
         return NotImplemented
-    if op(torch.empty(0, 1), *dims).shape == (0, 1):
+    if dims and op(torch.empty(0, 1), *dims).shape == (0, 1):
         return alias(group, op, tensor)
     parts: list[Part] = [Outer(part.right, part.left) for part in tensor.parts if isinstance(part, Outer)]
     if len(parts) != len(tensor.parts):

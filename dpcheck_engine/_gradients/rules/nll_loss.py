@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpcheck_engine._gradients.nested import map_tensors
 from dpcheck_engine._gradients.per_sample import Group, PerSample
 from dpcheck_engine._gradients.rules.elementwise_loss import MEAN, NONE
 from dpcheck_engine._gradients.rules.registry import rule
@@ -40,6 +41,14 @@ def nll_loss_backward(group: Group, op: Any, grad: Tensor, input: Tensor, target
     if reduction != NONE:
         each = each / group.rows(total) if reduction == MEAN else each
         each = each.reshape(-1, *[1] * target.ndim).expand(-1, *target.shape)
-    unused = each.new_zeros(())
-    found = op(each.flatten(0, 1), group.folded(input), group.folded(target), weight, NONE, ignored, unused)
-    return group.unfolded(found)
+    # Copies, since the result is computed later. Of the input, only the shape is read.
+    each, targets, weight = map_tensors(Tensor.clone, (each.flatten(0, 1), group.folded(target), weight))
+    unused, shape = each.new_zeros(()), group.rows(input).shape
+
+    def compute() -> Tensor:
+        rows = group.blocks.empty(shape, each)
+        folded = rows.flatten(0, 1)
+        op.overloadpacket.grad_input(each, folded, targets, weight, NONE, ignored, unused, grad_input=folded)
+        return rows
+
+    return group.lazily(compute, input)

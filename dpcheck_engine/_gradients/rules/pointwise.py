@@ -26,14 +26,14 @@ _ANY_RANK = (None, torch.preserve_format, torch.contiguous_format)
 
 
 def pointwise(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    tensors = tensors_in(args, kwargs)
+    tensors = tensors_in(*args, *kwargs.values())
     varying = [tensor for tensor in tensors if isinstance(tensor, PerSample)]
     if not varying:
         return NotImplemented
     if kwargs.get("memory_format") not in _ANY_RANK:
         kwargs = kwargs | {"memory_format": torch.contiguous_format}
     # A tensor with no axes yields in type promotion, which it would not with an axis of samples.
-    if any(tensor.ndim == 0 for tensor in varying) and len({tensor.dtype for tensor in tensors}) > 1:
+    if len({tensor.dtype for tensor in tensors}) > 1 and any(tensor.ndim == 0 for tensor in varying):
         return NotImplemented
     rank = max(tensor.ndim for tensor in tensors)
 

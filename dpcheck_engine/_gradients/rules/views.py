@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,11 +15,20 @@ from dpcheck_engine._gradients.rules.registry import rule
 from dpcheck_engine._torch import aten
 
 _IN_PLACE = {aten.squeeze_, aten.unsqueeze_, aten.transpose_, aten.t_, aten.as_strided_, aten.detach_}
+# The commonest views, which take one call on all samples and cannot move the samples' axis.
+_DIRECT: dict[Any, Callable[..., Tensor]] = {
+    aten.detach.default: lambda rows: rows,
+    aten.alias.default: lambda rows: rows,
+    aten.view.default: lambda rows, shape: rows.view(rows.shape[0], *shape),
+    aten._unsafe_view.default: lambda rows, shape: rows.view(rows.shape[0], *shape),
+}
 
 
 def view(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if op in (aten.detach.default, aten.alias.default):
-        return group.wrap(args[0].rows)
+    if (direct := _DIRECT.get(op)) is not None:
+        return group.wrap(direct(args[0].rows, *args[1:]))
+    if op is aten.t.default and args[0].ndim == 2:
+        return group.wrap(args[0].rows.transpose(1, 2))
     return map_tensors(
         lambda first: group.wrap(_of_all(group, op, first, args[0])), _of_first(group, op, args, kwargs)
     )

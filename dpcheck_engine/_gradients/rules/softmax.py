@@ -1,0 +1,35 @@
+"""The log-softmax, whose tensors are the largest of a model with a large vocabulary."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpcheck_engine._gradients.per_sample import Group, Lazy
+from dpcheck_engine._gradients.rules.registry import rule
+from dpcheck_engine._torch import aten
+
+
+@rule(aten._log_softmax.default)
+def log_softmax(group: Group, op: Any, input: Tensor, dim: int, half_to_float: bool) -> Any:
+    if not input.ndim or half_to_float or not -input.ndim <= dim < input.ndim:
+        return NotImplemented
+    rows = group.rows(input)
+    return group.fresh(
+        aten._log_softmax.out(rows, dim % input.ndim + 1, False, out=group.blocks.empty(rows.shape, rows))
+    )
+
+
+@rule(aten._log_softmax_backward_data.default)
+def log_softmax_backward(
+    group: Group, op: Any, grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype
+) -> Any:
+    """A cross-entropy's gradient overwrites that of its likelihood. The kernel sums a row before it writes."""
+    if not isinstance(grad, Lazy) or not grad.is_cpu or dim % grad.ndim != grad.ndim - 1:
+        return NotImplemented
+    if grad.is_computed or not grad.dtype == output.dtype == dtype:
+        return NotImplemented
+    rows = grad.compute()
+    return group.fresh(aten._log_softmax_backward_data.out(rows, group.rows(output), -1, dtype, out=rows))

@@ -1,0 +1,25 @@
+"""Sums over some axes, which every bias's gradient is."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpcheck_engine._gradients.per_sample import Group
+from dpcheck_engine._gradients.rules.registry import rule
+from dpcheck_engine._torch import aten
+
+
+@rule(aten.sum.dim_IntList)
+def sum_over(group: Group, op: Any, input: Tensor, dims: Any, keepdim: bool = False, **options: Any) -> Any:
+    rank = input.ndim
+    if not dims or not all(-rank <= dim < rank for dim in dims):
+        return NotImplemented
+    rows, axes = group.rows(input), [dim % rank + 1 for dim in dims]
+    if rows.is_floating_point() and not options and all(rows.shape[axis] == 1 for axis in axes):
+        # With one row a sample, there is nothing to add, which the kernel is slow to find.
+        single = rows.squeeze(axes)
+        return group.fresh((rows if keepdim else single).clone(memory_format=torch.contiguous_format))
+    return group.fresh(rows.sum(axes, keepdim, **options))
