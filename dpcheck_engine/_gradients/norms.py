@@ -68,7 +68,7 @@ def _of_product(product: Product, rows: Rows | None, dtype: torch.dtype) -> tupl
             squares, error = squares + more, error + further
         found.append((squares, error))
     all_squares, errors = zip(*found, strict=True)
-    return torch.cat(all_squares), torch.cat(errors)
+    return found[0] if len(found) == 1 else (torch.cat(all_squares), torch.cat(errors))
 
 
 def _of_factors(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:

@@ -18,12 +18,15 @@ from dpcheck_engine._gradients.products import add_product
 
 # Elements in a temporary copy: small enough to stay in a CPU's cache, and to leave peak memory alone.
 CHUNK = 1 << 21
+ALL = slice(None)
 
 Factors = tuple[Tensor, Tensor]
 
 
 def chunks(size: int, elements_each: int, device: torch.device) -> list[slice]:
     step = max(1, (CHUNK if device.type == "cpu" else 16 * CHUNK) // max(1, elements_each))
+    if 0 < size <= step:
+        return [ALL]
     # A batched kernel gives each thread whole samples, and waits for the one that has the most.
     step -= step % min(step, torch.get_num_threads())
     return [slice(start, start + step) for start in range(0, size, step)]
@@ -147,13 +150,15 @@ class Outer(Product):
         return self.left, self.right
 
     def select(self, samples: Any) -> Outer:
+        if samples is ALL:
+            return self
         return Outer(self.left[samples], self.right[samples])
 
     def factors(self) -> tuple[Tensor, Tensor]:
         return self.left, self.right
 
     def pieces(self) -> list[slice]:
-        return [slice(None)]
+        return [ALL]
 
 
 @dataclass(frozen=True)

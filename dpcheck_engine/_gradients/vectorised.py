@@ -157,7 +157,10 @@ def _check_writes(batching: Batching, rehearsal: Rehearsal, writes: dict[str, Wr
 def _as_one_sample(field: Field, samples: list[int], group: Group) -> Any:
     if not isinstance(field.value, Tensor):
         return stand_in(field, samples, group)
-    index = torch.tensor(samples, device=field.value.device)
+    rows, first = field.value.detach(), samples[0]
     # A copy, because the loss may write into it and the pass may be run again.
-    rows = field.value.detach().index_select(0, index).contiguous()
+    if samples == list(range(first, first + group.size)):
+        rows = rows[first : first + group.size].clone(memory_format=torch.contiguous_format)
+    else:
+        rows = rows.index_select(0, torch.tensor(samples, device=rows.device)).contiguous()
     return group.fresh(rows.view(group.size, 1, *rows.shape[1:])).requires_grad_(field.value.requires_grad)

@@ -11,7 +11,7 @@ from torch import Tensor
 from dpcheck_engine.training.randomness import Stream
 
 # Enough to repay handing an op to a thread, and few enough to stay in the cache.
-_PAIRS_PER_THREAD = 1 << 16
+_PAIRS_PER_THREAD = 1 << 17
 # Noise has the precision of the sum. Coarser noise would leave the sum's low bits showing.
 _INTEGERS = {torch.float32: torch.int32, torch.float64: torch.int64}
 _TAIL = 2.0**-20
@@ -48,17 +48,22 @@ def add_from_generator(
 
 def _add_from_stream(flats: Sequence[Tensor], scale: float, deviation: float, stream: Stream) -> None:
     """Small tensors share a chunk, so each costs one op."""
-    pairs = min((sum(map(len, flats)) + 1) // 2, _PAIRS_PER_THREAD * torch.get_num_threads())
+    needed = (sum(flat.numel() for flat in flats) + 1) // 2
+    draws = math.ceil(needed / (_PAIRS_PER_THREAD * torch.get_num_threads()))
+    pairs = math.ceil(needed / max(1, draws))
     normals = Normals(stream, pairs, flats[0].dtype)
-    noise, used = flats[0][:0], 0
-    for flat in flats:
-        done, size = 0, flat.numel()
+    chunks = (row for _ in range(draws) for row in normals.draw(deviation).to(flats[0].device))
+    # Pieces as long as a chunk come first, so that each thread adds the values that it made.
+    pieces = (piece for flat in flats if flat.numel() for piece in flat.split(pairs))
+    noise, used = flats[0], pairs
+    for piece in sorted(pieces, key=Tensor.numel, reverse=True):
+        done, size = 0, piece.numel()
         while done < size:
-            if used == noise.numel():
-                noise, used = normals.draw(deviation).to(flat.device), 0
-            count = min(size - done, noise.numel() - used)
-            piece = flat[done : done + count]
-            torch.add(noise[used : used + count], piece, alpha=scale, out=piece)
+            if used == pairs:
+                noise, used = next(chunks), 0
+            count = min(size - done, pairs - used)
+            target = piece[done : done + count]
+            torch.add(noise[used : used + count], target, alpha=scale, out=target)
             done, used = done + count, used + count
 
 
@@ -70,24 +75,24 @@ class Normals:
         self._unit = 2.0 ** (1 - 8 * dtype.itemsize)
         memory = torch.empty(3, pairs, dtype=dtype, device="cpu")
         self._radius, self._angle, self._cosine = memory
-        self._drawn, self._result = memory[:2].view(-1), memory[1:]
-        self._zero = memory.new_zeros(())
+        self._result, self._zero = memory[1:], memory.new_zeros(())
 
     def draw(self, deviation: float) -> Tensor:
-        """Return two independent normals for each pair, in memory that the next draw overwrites."""
-        # Each op is a pass over the buffers, so signs and constant factors ride along with other work.
-        self._drawn.copy_(self._stream.integers(2 * self._pairs, self._integers))
-        radius = self._radius
+        """Return two rows of independent normals, in memory that the next draw overwrites."""
+        # Every op takes one row, so that a thread stays with the values that its cache holds. Constant
+        # factors ride along with other work.
+        first, second = self._stream.integers(2 * self._pairs, self._integers).view(2, -1)
+        radius = self._radius.copy_(first)
         torch.addcmul(self._zero, radius, radius, value=self._unit**2, out=radius)
         tail = (radius < _TAIL**2).nonzero().flatten().tolist() if radius.amin().item() < _TAIL**2 else []
         radius.log_()
         for index in tail:
             radius[index] = 2 * math.log(self._in_tail())
-        angle = self._angle.mul_(math.pi * self._unit)
-        torch.cos(angle, out=self._cosine)
-        angle.sin_()
         inverse = radius.neg_().rsqrt_()
-        return torch.addcdiv(self._zero, self._result, inverse, value=deviation, out=self._result).view(-1)
+        angle = self._angle.copy_(second).mul_(math.pi * self._unit)
+        for side in (torch.cos(angle, out=self._cosine), angle.sin_()):
+            torch.addcdiv(self._zero, side, inverse, value=deviation, out=side)
+        return self._result
 
     def _in_tail(self) -> float:
         """Draw one of the smallest uniforms again, with more bits.

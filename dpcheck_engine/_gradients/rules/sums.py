@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpcheck_engine._gradients.parts import Dense
 from dpcheck_engine._gradients.per_sample import Group
 from dpcheck_engine._gradients.rules.registry import rule
 from dpcheck_engine._torch import aten
@@ -19,7 +20,10 @@ def sum_over(group: Group, op: Any, input: Tensor, dims: Any, keepdim: bool = Fa
         return NotImplemented
     rows, axes = group.rows(input), [dim % rank + 1 for dim in dims]
     if rows.is_floating_point() and not options and all(rows.shape[axis] == 1 for axis in axes):
-        # With one row a sample, there is nothing to add, which the kernel is slow to find.
+        # With one row a sample there is nothing to add, and the weight's gradient may hold that row anyway.
         single = rows.squeeze(axes)
-        return group.fresh((rows if keepdim else single).clone(memory_format=torch.contiguous_format))
+        single = rows if keepdim else single
+        if group.defers and rows.untyped_storage() in group.borrowed:
+            return group.defer([Dense(single)], single.shape[1:], input)
+        return group.fresh(single.clone(memory_format=torch.contiguous_format))
     return group.fresh(rows.sum(axes, keepdim, **options))
