@@ -14,6 +14,8 @@ from dpcheck_engine._gradients.memory import Blocks
 _LARGE = 1 << 22
 # A product that is added to a matrix is made in strips of this many values.
 _STRIP = 1 << 20
+# MKL vectorises along the rows of the second matrix, and is several times slower on shorter ones.
+_SHORT_ROW = 16
 
 
 @functools.cache
@@ -41,10 +43,23 @@ def suits_onednn(a: Tensor, b: Tensor) -> bool:
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None, blocks: Blocks | None = None) -> Tensor:
     """Return `a @ b + bias`, for matrices and a vector."""
     if not suits_onednn(a, b) or (bias is not None and (bias.shape, bias.dtype) != (b.shape[1:], b.dtype)):
-        out = blocks.empty((a.shape[0], b.shape[1]), a) if blocks and b.layout is torch.strided else None
+        dense = b.layout is torch.strided
+        b = b.T.contiguous().T if dense and _is_narrow(b) else b
+        out = blocks.empty((a.shape[0], b.shape[1]), a) if blocks and dense else None
         return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
     weight = b.T if b.is_contiguous() else b.T.contiguous()
     return _torch.onednn_linear(a, weight, None if bias is None else bias.contiguous())
+
+
+def each_product(a: Tensor, b: Tensor) -> Tensor:
+    """Return `torch.bmm(a, b)`."""
+    if _is_narrow(b) and a.shape[1] > _SHORT_ROW:
+        return torch.bmm(b.mT, a.mT).mT.contiguous()
+    return torch.bmm(a, b)
+
+
+def _is_narrow(b: Tensor) -> bool:
+    return b.shape[-1] < _SHORT_ROW < b.shape[-2] and b.is_cpu
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool) -> None:

@@ -13,6 +13,7 @@ from argparse import Namespace
 from array import array
 from collections import ChainMap, OrderedDict, UserDict, UserList, UserString, deque
 from collections.abc import Callable, Iterator, MutableMapping
+from itertools import chain
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -45,10 +46,11 @@ class _Memory:
         self.alias = tensor.data
         self.leaf, self.requires_grad = tensor.is_leaf, tensor.requires_grad
         self.backup: Tensor | None = None
+        self._is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and not tensor.is_quantized
 
     def moved(self) -> bool:
         now, then = self.tensor, self.alias
-        if now.layout != torch.strided:
+        if now.layout != torch.strided or (self._is_plain and now.is_cpu and now.is_set_to(then)):
             return False
         if _torch.memory_of(now) != _torch.memory_of(then) or now.shape != then.shape:
             return True
@@ -133,6 +135,7 @@ class State:
         self._tensors: list[_Memory] = []
         self._by_memory: dict[int, list[_Memory]] = {}
         self._mappings: list[tuple[str, Any, dict[Any, Any]]] = []
+        self._empty_hooks: list[tuple[str, Any, Any]] = []
         self._registries: set[int] = set()
         self._collections: list[tuple[str, Any, list[Any]]] = []
         self._arrays: list[tuple[str, Any, Any]] = []
@@ -149,6 +152,8 @@ class State:
             self._add_registries(prefix, module)
         for prefix, module in modules:
             self._add_attributes(prefix, module, _DEPTH)
+        self._live = [live for _, live, _ in self._mappings] + [live for _, _, live in self._empty_hooks]
+        self._sizes, self._entries = _contents(self._live)
 
     @property
     def devices(self) -> set[torch.device]:
@@ -173,8 +178,8 @@ class State:
                 found[name] = Write(
                     copy.copy(live), functools.partial(_overwrite_array, live, copy.copy(live))
                 )
-        for prefix, live, saved in self._mappings:
-            for key in _changed_keys(live, saved) if live or saved else ():
+        for prefix, live, saved in self._suspects():
+            for key in _changed_keys(live, saved):
                 name, value = f"{prefix}{key}", live.get(key, _ABSENT)
                 found[name] = Write(value, functools.partial(_assign, live, key, value))
                 if id(live) in self._registries:
@@ -186,8 +191,8 @@ class State:
         return {memory.name: memory.tensor for memory in self._tensors if memory.moved()}
 
     def restore(self) -> None:
-        for _, live, saved in self._mappings:
-            for key in _changed_keys(live, saved) if live or saved else ():
+        for _, live, saved in self._suspects():
+            for key in _changed_keys(live, saved):
                 _assign(live, key, saved.get(key, _ABSENT))
         for _, live, items in self._collections:
             if not _identical(live, items):
@@ -197,10 +202,17 @@ class State:
         for memory in self._tensors:
             memory.restore()
 
+    def _suspects(self) -> list[tuple[str, Any, dict[Any, Any]]]:
+        """Return the mappings that may have changed. Mostly none has, which one comparison shows."""
+        sizes, entries = _contents(self._live)
+        if sizes == self._sizes and _identical(entries, self._entries):
+            return []
+        return self._mappings + [(f"{at}{key}.", live, {}) for at, key, live in self._empty_hooks if live]
+
     def _add_registries(self, prefix: str, module: nn.Module) -> None:
         parameters, buffers, children, unsaved = _torch.registries(module)
-        self.registered.update(prefix + key for key, _ in (*parameters.items(), *buffers.items()))
-        self.unsaved.update(prefix + key for key in unsaved)
+        self.registered.update(map(prefix.__add__, (*parameters.keys(), *buffers.keys())))
+        self.unsaved.update(map(prefix.__add__, unsaved))
         if isinstance(module, torch.jit.ScriptModule):
             self._add_mapping(prefix, _ScriptAttributes(module), 1)
             return
@@ -215,7 +227,7 @@ class State:
         for key, value in saved.items():
             if type(value) is OrderedDict and not value and "hook" in str(key):
                 # Every module has a dozen of these, so they are spared the general search.
-                self._mappings.append((f"{prefix}{key}.", value, {}))
+                self._empty_hooks.append((prefix, key, value))
             elif not isinstance(value, _ATOMS) and id(value) not in self._seen:
                 self._add(f"{prefix}{key}", value, depth - 1)
 
@@ -316,6 +328,13 @@ def _slots_of(kind: type) -> dict[str, Any]:
         item for base in kind.__mro__[::-1] if "__slots__" in vars(base) for item in vars(base).items()
     )
     return {name: member for name, member in members if isinstance(member, MemberDescriptorType)}
+
+
+def _contents(mappings: list[Any]) -> tuple[list[int], list[Any]]:
+    """Return the mappings' sizes, and all their keys and values in one list."""
+    held = list(filter(None, mappings))
+    values = map(operator.methodcaller("values"), held)
+    return list(map(len, mappings)), [*chain.from_iterable(held), *chain.from_iterable(values)]
 
 
 def _identical(live: Any, saved: Any) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dpcheck_engine._gradients.parts import Outer, worth_deferring
 from dpcheck_engine._gradients.per_sample import Group, PerSample
-from dpcheck_engine._gradients.products import product
+from dpcheck_engine._gradients.products import each_product, product
 from dpcheck_engine._gradients.rules.registry import rule
 from dpcheck_engine._torch import aten
 
@@ -26,7 +26,7 @@ def mm(group: Group, op: Any, a: Tensor, b: Tensor) -> Any:
         part = Outer(group.rows(a).mT, b.rows)
         group.borrow(*part.tensors())
         return group.defer([part], (height, width), a)
-    return group.fresh(torch.bmm(group.rows(a), b.rows))
+    return group.fresh(each_product(group.rows(a), b.rows))
 
 
 @rule(aten.addmm.default)

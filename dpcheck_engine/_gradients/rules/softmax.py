@@ -26,7 +26,7 @@ def log_softmax(group: Group, op: Any, input: Tensor, dim: int, half_to_float: b
 def log_softmax_backward(
     group: Group, op: Any, grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype
 ) -> Any:
-    """A cross-entropy's gradient overwrites that of its likelihood. The kernel sums a row before it writes."""
+    """Overwrite the likelihood's gradient, which is safe since the kernel sums a row before it writes."""
     if not isinstance(grad, Lazy) or not grad.is_cpu or dim % grad.ndim != grad.ndim - 1:
         return NotImplemented
     if grad.is_computed or not grad.dtype == output.dtype == dtype:
