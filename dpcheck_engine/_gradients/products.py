@@ -14,24 +14,30 @@ from dpcheck_engine._gradients.memory import Blocks
 _LARGE = 1 << 22
 # A product that is added to a matrix is made in strips of this many values.
 _STRIP = 1 << 20
+# Up to this many rows, as in a pass on one short record, oneDNN is the faster on any of AMD's processors.
+_FEW_ROWS = 64
 # MKL vectorises along the rows of the second matrix, and is several times slower on shorter ones.
 _SHORT_ROW = 16
 
 
 @functools.cache
-def mkl_wastes_vectors() -> bool:
-    """On AMD's processors MKL leaves AVX-512 unused, and oneDNN is about twice as fast."""
+def _mkl_on_amd() -> bool:
     return (
         torch.backends.mkl.is_available()
         and torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
     )
 
 
+@functools.cache
+def mkl_wastes_vectors() -> bool:
+    """On AMD's processors MKL leaves AVX-512 unused, and oneDNN is about twice as fast."""
+    return _mkl_on_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def suits_onednn(a: Tensor, b: Tensor) -> bool:
     return (
-        mkl_wastes_vectors()
+        (mkl_wastes_vectors() or (a.shape[0] <= _FEW_ROWS and _mkl_on_amd()))
         and a.is_cpu
         and a.dtype is b.dtype is torch.float32
         and a.layout is b.layout is torch.strided
@@ -63,7 +69,7 @@ def _is_narrow(b: Tensor) -> bool:
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool) -> None:
-    if not suits_onednn(a, b):
+    if not (mkl_wastes_vectors() and suits_onednn(a, b)):
         total.addmm_(a, b, beta=0 if overwrite else 1)
         return
     rows = max(1, _STRIP // max(b.shape))
