@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import copy
-import ctypes
 import multiprocessing
 import re
 import statistics
@@ -30,7 +29,7 @@ import dpcheck
 Step = Callable[[], Any]
 Data = tuple[Tensor, ...]
 PRIVACY: dict[str, Any] = {"max_grad_norm": 1.0, "noise_multiplier": 1e-3}
-SECONDS = 20
+SECONDS, PROCESSES = 20, 5
 
 
 def sgd(model: nn.Module) -> torch.optim.SGD:
@@ -157,8 +156,7 @@ def _measure_alone(name: str, private: bool, copies: int) -> tuple[float, float]
         step = bundled(work, model, data, max_physical_batch_size=size)
     else:
         step = bundled(work, model, data) if private else plain(work, model, data)
-    # What set-up has freed is handed back, and the kernel's record of the peak starts anew.
-    ctypes.CDLL(None).malloc_trim(0)
+    # The kernel's record of the peak starts anew, after the check.
     Path("/proc/self/clear_refs").write_text("5")
     times = []
     for _ in range(3):
@@ -174,8 +172,12 @@ def alone(name: str, *, private: bool, copies: int = 1) -> tuple[float, float]:
 
 
 def compare_memory(name: str) -> str:
-    base, own = (alone(name, private=private)[0] for private in (False, True))
-    return f"plain {base:.0f} MB; dpcheck {own / base:.2f}x"
+    # Where the allocator places things varies from process to process.
+    base, own = (
+        sorted(alone(name, private=private)[0] for _ in range(PROCESSES)) for private in (False, True)
+    )
+    ratio = statistics.median(own) / statistics.median(base)
+    return f"plain {base[0]:.0f} to {base[-1]:.0f} MB; dpcheck {own[0]:.0f} to {own[-1]:.0f} MB, {ratio:.2f}x"
 
 
 def compare_scaling(name: str) -> str:

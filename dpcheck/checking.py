@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import ctypes
 import dataclasses
 import gc
+import sys
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -48,17 +50,18 @@ def check_subject(
     _validate(subject)
     with contextlib.ExitStack() as cleanup:
         report = _check(subject, options, progress, inspect, cleanup)
-    if (
-        sum(
-            parameter.numel()
-            for parameter in subject.model.parameters()
-            if not nn.parameter.is_lazy(parameter)
-        )
-        > _WORTH_COLLECTING
-    ):
+    parameters = (p for p in subject.model.parameters() if not nn.parameter.is_lazy(p))
+    if sum(parameter.numel() for parameter in parameters) > _WORTH_COLLECTING:
         # The graph is full of cycles, and training is about to need the memory that they hold.
         gc.collect()
+    _hand_back_free_memory()
     return report
+
+
+def _hand_back_free_memory() -> None:
+    """glibc keeps what was freed, in pieces of the check's sizes, which training could only partly reuse."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _check(

@@ -18,13 +18,16 @@ from dpcheck_engine._gradients.products import add_product
 
 # Elements in a temporary copy: small enough to stay in a CPU's cache, and to leave peak memory alone.
 CHUNK = 1 << 21
+_ENOUGH_SAMPLES = 32
 ALL = slice(None)
 
 Factors = tuple[Tensor, Tensor]
 
 
 def chunks(size: int, elements_each: int, device: torch.device) -> list[slice]:
-    step = max(1, (CHUNK if device.type == "cpu" else 16 * CHUNK) // max(1, elements_each))
+    # A small model's whole step may take less memory than one chunk.
+    on_host = min(CHUNK, max(CHUNK // 4, _ENOUGH_SAMPLES * elements_each))
+    step = max(1, (on_host if device.type == "cpu" else 16 * CHUNK) // max(1, elements_each))
     if 0 < size <= step:
         return [ALL]
     # A batched kernel gives each thread whole samples, and waits for the one that has the most.
