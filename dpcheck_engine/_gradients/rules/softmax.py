@@ -14,12 +14,12 @@ from dpcheck_engine._torch import aten
 
 @rule(aten._log_softmax.default)
 def log_softmax(group: Group, op: Any, input: Tensor, dim: int, half_to_float: bool) -> Any:
-    if not input.ndim or half_to_float or not -input.ndim <= dim < input.ndim:
+    if not -input.ndim <= dim < input.ndim:
         return NotImplemented
-    rows = group.rows(input)
-    return group.fresh(
-        aten._log_softmax.out(rows, dim % input.ndim + 1, False, out=group.blocks.empty(rows.shape, rows))
-    )
+    rows, axis = group.rows(input), dim % input.ndim + 1
+    if half_to_float:
+        return group.fresh(op(rows, axis, half_to_float))
+    return group.fresh(aten._log_softmax.out(rows, axis, False, out=group.blocks.empty(rows.shape, rows)))
 
 
 @rule(aten._log_softmax_backward_data.default)
