@@ -44,4 +44,4 @@ class Blocks:
                 del self._blocks[0]
             block = torch.UntypedStorage(size, device="cpu")
             self._blocks = sorted([*self._blocks, block], key=torch.UntypedStorage.nbytes)
-        return like.new_empty(0).set_(block[:size], 0, shape)
+        return like.new_empty(0).set_(block[:size]).view(shape)

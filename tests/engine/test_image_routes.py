@@ -6,6 +6,7 @@ from torch import nn
 
 from dpcheck_engine import clipped_gradients
 from dpcheck_engine._gradients import parts, schedule
+from dpcheck_engine._gradients.rules import convolution
 
 
 def loss_fn(model, x):
@@ -22,6 +23,11 @@ def loss_fn(model, x):
         (lambda: nn.Conv1d(48, 64, 9, 2, 8), (48, 6)),
         (lambda: nn.ConvTranspose2d(64, 24, 3, 1, 1), (64, 3, 4)),
         (lambda: nn.Conv2d(16, 32, 4, 2), (16, 13, 13)),
+        (lambda: nn.Conv2d(2, 4, (3, 8), 2, (1, 3)), (2, 9, 14)),
+        (lambda: nn.Conv1d(4, 4, 9, 3, 2, groups=2), (4, 30)),
+        (lambda: nn.ConvTranspose1d(3, 2, 8, 2, 3), (3, 20)),
+        (lambda: nn.Conv2d(12, 3, (2, 3), 1, (0, 1)), (12, 7, 6)),
+        (lambda: nn.Conv2d(12, 3, 1, 2), (12, 9, 9)),
         (
             lambda: nn.Sequential(nn.Conv2d(2, 16, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1, ceil_mode=True)),
             (2, 8, 9),
@@ -29,7 +35,9 @@ def loss_fn(model, x):
     ],
 )
 @pytest.mark.parametrize("in_pieces", [False, True])
-def test_each_route_matches_the_loop(make_model, shape, in_pieces, monkeypatch):
+@pytest.mark.parametrize("slow_products", [False, True])
+def test_each_route_matches_the_loop(make_model, shape, in_pieces, slow_products, monkeypatch):
+    monkeypatch.setattr(convolution, "mkl_wastes_vectors", lambda: slow_products)
     if in_pieces:
         monkeypatch.setattr(parts, "CHUNK", 1)
         monkeypatch.setattr(schedule, "_MANY_FILTER_VALUES", 1)

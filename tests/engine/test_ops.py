@@ -48,6 +48,9 @@ CASES = {
     "extremes": both(lambda t: (t.amax(1), t.amin(0), t.max(), t.min(2), t.sort(1), t.topk(2, 0))),
     "positions": both(lambda t: t[t.argmin(0), t.argmax(1)] * (t > 0).all(1) + (t > 1).any()),
     "sums": both(lambda t: (t.mean(1), t.prod(0), t.norm(dim=1), t.logsumexp(2), t.std(1), t.var())),
+    "sums over axes": both(
+        lambda t: (t.sum((0, -1)), t.sum(1, True), t[:1].sum(0), t[:, 1:2].sum(-2, True), t.sum(()))
+    ),
     "moments": both(lambda t: (torch.std_mean(t, 1), torch.var_mean(t, (0, 2)))),
     "scans": both(lambda t: (t.cumsum(1), t.cumprod(0), t.logcumsumexp(2))),
     "softmax": both(lambda t: (t.softmax(0), t.log_softmax(1), torch.ops.aten._safe_softmax(t, 1))),

@@ -90,6 +90,22 @@ def test_the_normals_are_normal_and_independent(dtype):
     assert torch.equal(values.float().to(dtype), values) == (dtype == torch.float32)
 
 
+@pytest.mark.parametrize("sizes", [[0], [1], [7, 0, 64, 3], [129, 130], [1] * 70])
+def test_no_value_is_used_twice_wherever_the_chunks_end(sizes, monkeypatch):
+    monkeypatch.setattr(noise, "_PAIRS_PER_THREAD", 4)
+    sums = [torch.zeros(size, dtype=torch.float64) for size in sizes]
+    scale_and_add_noise(sums, 1.0, 1.0, stream(), on_host=False)
+    values = torch.cat(sums)
+    assert values.all() and len(values.abs().unique()) == sum(sizes)
+
+
+def test_the_rows_of_a_draw_are_independent_of_each_other_and_of_the_next_draw():
+    normals = Normals(stream(), 500_000, torch.float32)
+    rows = torch.cat([normals.draw(1.0).clone() for _ in range(2)])
+    for series in (rows, rows.square()):
+        assert (series.corrcoef() - torch.eye(4)).abs().max() < 0.005
+
+
 class SmallestIntegers(Stream):
     """Gives every pair the least radius bits, which chance does once in 2**32."""
 
