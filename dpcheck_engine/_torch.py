@@ -206,6 +206,14 @@ def run_backward(
     )
 
 
+def is_for_a_bias() -> bool:
+    """Tell whether autograd is in a linear layer's own backward, whose bias is a leaf."""
+    node = torch._C._current_autograd_node()
+    if type(node).__name__ != "AddmmBackward0":
+        return False
+    return type(node.next_functions[0][0]).__name__ == "AccumulateGrad"
+
+
 def needs_plain_backward(node: Any) -> bool:
     """Tell whether a custom Function may refuse a backward pass that names its inputs, as checkpoints do."""
     backward = getattr(getattr(node, "_forward_cls", None), "backward", None)

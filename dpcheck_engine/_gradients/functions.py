@@ -29,7 +29,14 @@ class Functions(TorchFunctionMode):
         self._batching = batching
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        try:
+            return self._call(func, args, kwargs or {})
+        except Exception:
+            # A plain tensor might not have raised, and the loss may catch this.
+            self._batching.group.may_branch = True
+            raise
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func not in _SPECIAL:
             return eager.call(func, args, kwargs)
         if func in _RECURRENT:

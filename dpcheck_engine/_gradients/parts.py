@@ -25,13 +25,17 @@ Factors = tuple[Tensor, Tensor]
 
 
 def chunks(size: int, elements_each: int, device: torch.device) -> list[slice]:
-    # A small model's whole step may take less memory than one chunk.
-    on_host = min(CHUNK, max(CHUNK // 4, _ENOUGH_SAMPLES * elements_each))
-    step = max(1, (on_host if device.type == "cpu" else 16 * CHUNK) // max(1, elements_each))
+    if device.type == "cpu":
+        # A small model's whole step may take less memory than one chunk.
+        elements = min(CHUNK, max(CHUNK // 4, _ENOUGH_SAMPLES * elements_each))
+        threads = torch.get_num_threads()
+    else:
+        elements, threads = 16 * CHUNK, 1
+    step = max(1, elements // max(1, elements_each))
     if 0 < size <= step:
         return [ALL]
     # A batched kernel gives each thread whole samples, and waits for the one that has the most.
-    step -= step % min(step, torch.get_num_threads())
+    step -= step % min(step, threads)
     return [slice(start, start + step) for start in range(0, size, step)]
 
 

@@ -78,7 +78,8 @@ class Patches(Product):
 
     def add_weighted(self, weights: Tensor, total: Tensor, *, overwrite: bool) -> None:
         # With the longer side first, MKL shares the product out better.
-        matrix = total.new_empty(self.sizes[:0:-1]).T
+        _, height, width = self.sizes
+        matrix = total.new_empty(width, height).T
         self.add_products(Patches.gram_factors, weights, matrix, overwrite=True)
         (total.copy_ if overwrite else total.add_)(self._channels_first(matrix))
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dpcheck_engine import _torch
 from dpcheck_engine._gradients.memory import Blocks
+from dpcheck_engine._gradients.nested import tensors_in
 from dpcheck_engine._gradients.parts import Part, written_out
 
 
@@ -39,6 +40,9 @@ class PerSample(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        for tensor in tensors_in(args):
+            if isinstance(tensor, PerSample):
+                tensor.group.may_branch = True  # `as_subclass` comes here during a pass.
         raise RuntimeError(
             "this tensor was kept from inside loss_fn, where it stood for several samples at once. "
             "Keep `.item()` or `.tolist()` of it instead, or read `.losses` of the result."
@@ -94,7 +98,7 @@ class Group:
     Attributes:
         stopped: The first `Stop`, in case the loss or TorchScript catches it on its way out.
         running: Whether the pass is still under way.
-        has_read: Whether the samples' values may have decided anything in Python, if only a shape.
+        may_branch: Whether the loss could have taken another path for other tensors of these shapes.
         in_backward: Whether the engine's own backward pass has begun.
         borrowed: Memory that a deferred gradient still reads, which nothing may overwrite.
     """
@@ -103,7 +107,7 @@ class Group:
         self.size, self.blocks = size, blocks
         self.stopped: Stop | None = None
         self.running = True
-        self.has_read = False
+        self.may_branch = False
         self.in_backward = False
         self.borrowed: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -113,7 +117,7 @@ class Group:
 
     def agree(self, keys: Sequence[Hashable], cause: str, *, continuous: bool = False) -> None:
         """Go on where every sample has the same key, and else ask for one pass for each key."""
-        self.has_read = True
+        self.may_branch = True
         groups: dict[Hashable, list[int]] = {}
         for index, key in enumerate(keys):
             groups.setdefault(key, []).append(index)

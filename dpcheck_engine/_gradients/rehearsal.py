@@ -87,7 +87,7 @@ class _Pass:
 
 
 def stands_for(template: Template, batch: Batch, graph: object) -> bool:
-    """Tell whether a pass that read no value into Python and wrote no state can replace the template's.
+    """Tell whether a pass that could not branch and wrote no state can replace the template's.
 
     With the template's outline, such a pass runs the ops that the template would. So `rehearse` would
     find this same graph, or an op that rejects its values, and either way give no penalty and no write.
@@ -102,11 +102,13 @@ def rehearse(problem: Problem, template: Template) -> Rehearsal:
         return Rehearsal(failure=runner.failure)
     recipe, first = accepted
     # Where samples could have stood for this pass, it must say what they do, or their presence would show.
-    as_before = template.idle is not None and (first.graph == template.idle or first.caught)
-    if as_before and (first.caught or not first.writes):
+    if template.idle is not None and first.caught:
+        return Rehearsal(failure="it catches the error of an op")
+    if first.graph == template.idle and not first.writes:
         return Rehearsal(known=True)
-    template.idle = None if first.terms or first.writes else first.graph
-    if template.idle is not None:
+    template.idle = None
+    if not first.terms and not first.writes:
+        template.idle = None if first.caught else first.graph
         return Rehearsal(known=True)
 
     outline = (len(first.terms), sorted(first.writes), first.with_data)

@@ -36,6 +36,7 @@ class Schedule:
         self._problem, self._template, self._totals = problem, template, totals
         self._rehearsal = Rehearsal()
         if template is not None:
+            template.begin_step()
             idle = template.idle is not None
             self._rehearsal = Rehearsal(known=True, assumed=True) if idle else rehearse(problem, template)
         self.norms: list[float] = []

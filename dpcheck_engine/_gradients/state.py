@@ -332,7 +332,7 @@ def _slots_of(kind: type) -> dict[str, Any]:
 
 def _contents(mappings: list[Any]) -> tuple[list[int], list[Any]]:
     """Return the mappings' sizes, and all their keys and values in one list."""
-    held = list(filter(None, mappings))
+    held = list(filter(len, mappings))
     values = map(operator.methodcaller("values"), held)
     return list(map(len, mappings)), [*chain.from_iterable(held), *chain.from_iterable(values)]
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from dpcheck_engine._gradients.batch import Batch, is_array
 
 _ATTEMPTS = 16
+_LONGEST_IDLE = 16
 _GOLDEN = (math.sqrt(5) - 1) / 2
 # An empty list does not show what it would hold, so no list may: each kind of entry is tried in turn.
 _ENTRIES: tuple[tuple[Any, ...], ...] = (
@@ -57,7 +58,14 @@ class Template:
         self.batch = like if isinstance(like, Batch) else Batch(like)
         self.steady: object = None
         self.idle: object = None
+        self._steps = 0
         self._fields = [value for _, value in self.batch.fields]
+
+    def begin_step(self) -> None:
+        """Now and then, forget that it was idle: a term can begin and leave the graph as it was."""
+        if self._steps % _LONGEST_IDLE == 0:
+            self.idle = None
+        self._steps += 1
 
     def recipes(self) -> Iterator[Recipe]:
         """Yield what to try until the loss accepts one: uniform fillings, then mixed ones."""

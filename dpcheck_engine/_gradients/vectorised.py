@@ -32,7 +32,7 @@ class Outcome(NamedTuple):
         losses: Each sample's, on the host.
         gradients: Each sample's, less the penalty.
         graph: The outline of the loss's graph, if the rehearsal is only assumed and the forward pass
-            neither read a value into Python nor wrote state.
+            could not branch and wrote no state.
     """
 
     losses: Tensor
@@ -111,7 +111,9 @@ def _run(
     expected = state.changes() if rehearsal.writes else {}
     if rehearsal.writes:
         _check_writes(batching, rehearsal, expected)
-    graph = graph_outline(loss) if rehearsal.assumed and not group.has_read and not state.changes() else None
+    graph = (
+        graph_outline(loss) if rehearsal.assumed and not group.may_branch and not state.changes() else None
+    )
 
     terms = tracker.of(loss) if tracker else []
     group.in_backward = True

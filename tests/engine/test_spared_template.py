@@ -1,5 +1,6 @@
 """A kept template's pass is spared only where that cannot change the result."""
 
+import contextlib
 import copy
 import warnings
 
@@ -49,6 +50,7 @@ class Run:
         bounds = parse_bounds(self.model, 0.5)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", LoopFallbackWarning)
+            warnings.filterwarnings("ignore", ".*catches the error of an op")
             return accumulate(self.model, batches, counted, bounds=bounds, template=self.template)
 
 
@@ -96,6 +98,25 @@ def through_a_handler(model, batch):
     return own
 
 
+def behind(call):
+    """A plain tensor takes the call, and the samples' stand-in raises."""
+
+    def loss_fn(model, batch):
+        loss = data(model, batch)
+        with contextlib.suppress(Exception):
+            call(batch["x"])
+            loss = loss + l2(model)
+        return loss
+
+    return loss_fn
+
+
+def with_a_retry(model, batch):
+    with contextlib.suppress(RuntimeError):
+        model[0].weight.t().view(-1)
+    return data(model, batch)
+
+
 def scaled(by):
     return lambda m, b: data(m, b) + by(b) * l2(m)
 
@@ -108,6 +129,9 @@ CHANGES = {
     "one begins that a new tensor scales": (data, scaled(lambda b: b["x"].new_ones(())), True),
     "one begins on the template's branch": (data, lambda m, b: data(m, b) + (l2(m) if b["y"] else 0), False),
     "one begins beside a branch": (data, lambda m, b: data(m, b) * (2 if b["y"] else 1) + l2(m), True),
+    "one begins behind a format": (data, behind(lambda x: f"{x.sum():.3f}"), True),
+    "one begins behind a subclass": (data, behind(lambda x: x.as_subclass(torch.Tensor)), True),
+    "one begins beside an old handler": (with_a_retry, lambda m, b: with_a_retry(m, b) + l2(m), True),
     "a counter begins": (data, counting, False),
     "a factor stops reading data": (
         scaled(lambda b: b["x"].mean()),
@@ -134,6 +158,13 @@ def test_no_record_decides_the_penalty_or_the_state(name):
         wanted = {"0.weight": 2 * run.model[0].weight} if has_penalty else {}
         torch.testing.assert_close(result.penalty, wanted)
         assert run.model.count == (after is counting)
+
+
+@pytest.mark.parametrize("batches", BATCHES[::2])
+def test_a_term_that_the_graph_hides_is_found_at_a_fixed_step(batches):
+    before, after, _ = CHANGES["a factor stops reading data"]
+    run = Run(before)
+    assert [bool(run.step(after, *batches).penalty) for _ in range(18)] == [False] * 15 + [True] * 3
 
 
 @pytest.mark.parametrize("name", [name for name in CHANGES if CHANGES[name][2]] + ["a counter begins"])

@@ -305,3 +305,14 @@ def test_slot_that_a_pass_fills_is_emptied():
     model.holder = Inherits()
     quietly(model, batch(), generic_loss, 1.0)
     assert not hasattr(model.holder, "unset")
+
+
+def test_a_write_into_a_mapping_that_is_falsy_is_undone():
+    class Falsy(dict):
+        def __bool__(self):
+            return False
+
+    model = net(lambda m, x: m.kept.update(last=x))
+    model.kept = Falsy(last=None)
+    quietly(model, batch(), generic_loss, 1.0)
+    assert model.kept["last"] is None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dpcheck_engine._gradients.parts import Dense, Outer, Part
-from dpcheck_engine._gradients.per_sample import Deferred, Group, PerSample
+from dpcheck_engine._gradients.per_sample import Deferred, Group, Lazy, PerSample
 from dpcheck_engine._gradients.rules.registry import rule
 from dpcheck_engine._torch import aten
 
@@ -51,7 +51,9 @@ def add(group: Group, op: Any, a: Any, b: Any, alpha: Any = 1) -> Any:
     """Autograd's sum over a parameter's uses. The data-free share stays apart, to cancel the penalty."""
     if not group.defers or alpha != 1 or not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         return NotImplemented
-    if type(a) is type(b) is PerSample or (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+    if {type(a), type(b)} <= {PerSample, Lazy}:
+        return NotImplemented
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return NotImplemented
     parts: list[Part] = []
     common = None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpcheck_engine import _torch
 from dpcheck_engine._gradients.parts import Dense
 from dpcheck_engine._gradients.per_sample import Group
 from dpcheck_engine._gradients.rules.registry import rule
@@ -23,7 +24,7 @@ def sum_over(group: Group, op: Any, input: Tensor, dims: Any, keepdim: bool = Fa
         # With one row a sample there is nothing to add, and the weight's gradient may hold that row anyway.
         single = rows.squeeze(axes)
         single = rows if keepdim else single
-        if group.defers and rows.untyped_storage() in group.borrowed:
+        if group.defers and rows.untyped_storage() in group.borrowed and _torch.is_for_a_bias():
             return group.defer([Dense(single)], single.shape[1:], input)
         return group.fresh(single.clone(memory_format=torch.contiguous_format))
     return group.fresh(rows.sum(axes, keepdim, **options))
