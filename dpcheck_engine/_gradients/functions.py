@@ -43,7 +43,8 @@ class Functions(TorchFunctionMode):
             return _torch.without_fused_rnn(lambda: func(*args, **kwargs))
         if func in (F.embedding, F.embedding_bag):
             # The sums are dense either way, and a sparse gradient has no per-sample form.
-            return (embedding_bag if func is F.embedding_bag else func)(*args, **kwargs | {"sparse": False})
+            kwargs = kwargs | {"sparse": False}
+            return (embedding_bag if func is F.embedding_bag else func)(*args, **kwargs)
 
         with _torch.no_dispatch_modes():
             varying = [t for t in map(self._batching.resolve, tensors_in(args)) if isinstance(t, PerSample)]
