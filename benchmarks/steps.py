@@ -181,9 +181,11 @@ def compare_memory(name: str) -> str:
 
 
 def compare_scaling(name: str) -> str:
-    once, tenfold = (alone(name, private=True, copies=copies) for copies in (1, 10))
+    # From the second physical batch on, the sum so far is held beside the activations.
+    once, twice, tenfold = (alone(name, private=True, copies=copies) for copies in (1, 2, 10))
     return (
-        f"ten times the batch: {tenfold[1] / once[1]:.1f}x the time, {tenfold[0] / once[0]:.2f}x the memory"
+        f"ten physical batches take {tenfold[1] / once[1]:.1f}x the time of one, "
+        f"{tenfold[0] / once[0]:.2f}x the memory of one and {tenfold[0] / twice[0]:.2f}x that of two"
     )
 
 
