@@ -21,22 +21,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from opacus import PrivacyEngine
-from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from workloads import small_cnn
 
 import dpcheck
 
 MOST_OVERHEAD, MOST_BYTES_A_STEP = 0.10, 64
 FIRST_STEPS, BATCHES_AN_EPOCH = 6, 8
-
-
-def small_cnn() -> nn.Module:
-    return nn.Sequential(
-        nn.Conv2d(1, 16, 8, 2, 3), nn.ReLU(), nn.MaxPool2d(2, 1),
-        nn.Conv2d(16, 32, 4, 2), nn.ReLU(), nn.MaxPool2d(2, 1),
-        nn.Flatten(), nn.Linear(512, 32), nn.ReLU(), nn.Linear(32, 10),
-    )  # fmt: skip
-
 
 DEFAULT_WORKLOAD = {
     "BATCH": 256,

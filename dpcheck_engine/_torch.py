@@ -28,7 +28,7 @@ _UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_wit
 # A random op draws nothing where one of these arguments is zero or False.
 _SWITCHES = {"dropout_p", "dropout", "train", "training"}
 # Where the state of a host generator keeps the Mersenne Twister's 624 words, each padded to 8 bytes.
-_TWISTER = slice(24, 24 + 624 * 8)
+TWISTER = slice(24, 24 + 624 * 8)
 _BATCHING_KEYS = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "FuncTorchVmapMode")
 _VMAP_NEEDS = (
     DispatchKeySet(DispatchKey.FuncTorchDynamicLayerFrontMode)
@@ -118,8 +118,8 @@ def seed_fully(generator: torch.Generator, digest: Callable[[int], bytes]) -> No
     generator.manual_seed(int.from_bytes(digest(8)))
     if generator.device.type == "cpu":
         state = generator.get_state()
-        words = bytearray(digest(_TWISTER.stop - _TWISTER.start))
-        state[_TWISTER] = torch.frombuffer(words, dtype=torch.uint8)
+        words = bytearray(digest(TWISTER.stop - TWISTER.start))
+        state[TWISTER] = torch.frombuffer(words, dtype=torch.uint8)
         generator.set_state(state)
 
 

@@ -17,6 +17,11 @@ from dpcheck_engine._gradients.parts import Product
 _LONG_ROW = 16
 
 
+def margins(padding: tuple[int, ...]) -> list[int]:
+    """Return a convolution's padding as `F.pad` takes it."""
+    return [margin for each in reversed(padding) for margin in (each, each)]
+
+
 @dataclass(frozen=True)
 class Patches(Product):
     """The input is unfolded a few samples at a time, so that the copy stays in the cache.
@@ -45,7 +50,7 @@ class Patches(Product):
     def factors(self) -> tuple[Tensor, Tensor]:
         """The copy moves whole rows of the image."""
         positions, _, width = self.sizes
-        windows = self._windows(F.pad(self.input, self._margins()) if any(self.padding) else self.input)
+        windows = self._windows(F.pad(self.input, margins(self.padding)) if any(self.padding) else self.input)
         first = 2 + len(self.kernel)
         columns = windows.permute(0, *range(first, windows.ndim), *range(1, first))
         return self._left(), columns.reshape(len(columns), width, positions).mT
@@ -53,7 +58,7 @@ class Patches(Product):
     def gram_factors(self) -> tuple[Tensor, Tensor]:
         """With channels last, the copy moves long runs even where the image is only a few pixels wide."""
         pixels = self.input.movedim(2, -1)
-        padded = (F.pad(pixels, [0, 0, *self._margins()]) if any(self.padding) else pixels).contiguous()
+        padded = (F.pad(pixels, [0, 0, *margins(self.padding)]) if any(self.padding) else pixels).contiguous()
         windows = self._windows(padded.movedim(-1, 2)).movedim(-1 - len(self.kernel), -1)
         return self._left(), windows.reshape(len(windows), *self.sizes[::2])
 
@@ -68,7 +73,7 @@ class Patches(Product):
         if self.input.shape[1] > 1 or 2 * math.prod(space) ** 2 > positions**2 * math.prod(self.kernel):
             return None
         left, pixels = self._left().to(dtype), self.input[:, 0].flatten(2).to(dtype)
-        pairs = F.pad((pixels.mT @ pixels).view(-1, *space, *space), self._margins() * 2)
+        pairs = F.pad((pixels.mT @ pixels).view(-1, *space, *space), margins(self.padding) * 2)
         windows = pairs.new_zeros(len(pairs), *self.grad.shape[3:], *self.grad.shape[3:])
         for offset in itertools.product(*map(range, self.kernel)):
             axes = zip(offset, self.dilation, self.stride, self.grad.shape[3:], strict=True)
@@ -89,9 +94,6 @@ class Patches(Product):
 
     def _left(self) -> Tensor:
         return self.grad.transpose(1, 2).flatten(2).mT
-
-    def _margins(self) -> list[int]:
-        return [margin for each in reversed(self.padding) for margin in (each, each)]
 
     def _windows(self, padded: Tensor) -> Tensor:
         """Return a view with the axes (samples, images, *positions, channels, *kernel)."""

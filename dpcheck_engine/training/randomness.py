@@ -13,10 +13,10 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
 
+from dpcheck_engine._torch import TWISTER
+
 _BLOCK = 16
 _ZEROS = 1 << 16
-# Where `torch.get_rng_state()` keeps the Mersenne Twister's 624 words, each padded to 8 bytes.
-_TWISTER = slice(24, 24 + 624 * 8)
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def secret_torch_seed(stream: Stream, devices: set[torch.device]) -> Iterator[No
     try:
         # A seed sets only 32 bits of the host's generator, few enough to try them all.
         state = torch.Generator("cpu").manual_seed(0).get_state()
-        state[_TWISTER] = stream.integers(_TWISTER.stop - _TWISTER.start, torch.uint8)
+        state[TWISTER] = stream.integers(TWISTER.stop - TWISTER.start, torch.uint8)
         torch.set_rng_state(state)
         for device, module in modules.items():
             module.set_rng_state(stream.generator(device).get_state(), device)

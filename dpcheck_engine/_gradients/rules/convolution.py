@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dpcheck_engine._gradients.parts import CHUNK, chunks, worth_deferring
-from dpcheck_engine._gradients.patches import Patches
+from dpcheck_engine._gradients.patches import Patches, margins
 from dpcheck_engine._gradients.per_sample import Group, PerSample
 from dpcheck_engine._gradients.products import mkl_wastes_vectors
 from dpcheck_engine._gradients.rules.registry import rule
@@ -30,8 +30,7 @@ def convolution(group: Group, op: Any, input: Tensor, weight: Tensor, bias: Any,
     images, (stride, padding, dilation, transposed, *rest) = group.folded(input), options
     wide = weight.shape[-1] > _WIDEST_FILTER and max(stride) > 1 and min(padding) > 0
     if wide and images.is_cpu and not transposed:
-        margins = [margin for each in reversed(_by_axis(padding, weight)) for margin in (each, each)]
-        images, padding = F.pad(images, margins), [0]
+        images, padding = F.pad(images, margins(_by_axis(padding, weight))), [0]
     return group.unfolded(op(images, weight, bias, stride, padding, dilation, transposed, *rest))
 
 
