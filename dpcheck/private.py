@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     import torch
 
     from dpcheck_engine import Federation, PrivateTraining
-    from dpcheck_engine._gradients.batch import Batch
-    from dpcheck_engine.training.records import Records
+    from dpcheck_engine._core.batch import Batch
+    from dpcheck_engine.data.records import Records
 
 _RECORDS_READ, _RECORDS_CHECKED, _SHAPES_TRIED = 32, 5, 3
 _FIX = (
@@ -69,7 +69,7 @@ def make_private(
     """
     __tracebackhide__ = True
     from dpcheck_engine import PrivateTraining
-    from dpcheck_engine.training.distribution import Ranks
+    from dpcheck_engine.mechanism.ranks import Ranks
     from dpcheck_engine.training.private_training import check_arguments
 
     options |= {"batch_size": batch_size, "max_grad_norm": max_grad_norm}
@@ -109,8 +109,8 @@ def make_federated(
     """
     __tracebackhide__ = True
     from dpcheck_engine import Federation
+    from dpcheck_engine.mechanism.settings import whole
     from dpcheck_engine.training.federation import naming
-    from dpcheck_engine.training.settings import whole
 
     if not callable(make_optimizer):
         raise TypeError(
@@ -135,7 +135,7 @@ def _first_verdict(
     model: torch.nn.Module, optimizer: torch.optim.Optimizer, loss_fn: LossFunction, batches: Iterator[Batch]
 ) -> Report:
     """Check on one batch after another, since a record that makes the loss NaN does not bar training."""
-    from dpcheck_engine.training.collation import on_device
+    from dpcheck_engine.data.collation import on_device
 
     device, failures = next(model.parameters()).device, []
     for batch in batches:
@@ -148,7 +148,7 @@ def _first_verdict(
 
 def _batches_to_check(records: Records, size: int) -> Iterator[Batch]:
     """Yield batches of real records that have one shape, and then batches made from a single record."""
-    from dpcheck_engine.training.collation import join, row_layout
+    from dpcheck_engine.data.collation import join, row_layout
 
     singles = [records.read([index])[0] for index in records.spread(_RECORDS_READ)]
     singles = [single for single in singles if _is_finite(single)] or singles
@@ -173,7 +173,7 @@ def _is_finite(batch: Batch) -> bool:
 def _varied(single: Batch, amount: int) -> Batch:
     """Return a record of the same shapes, with other values that stay within the usual ranges."""
     from dpcheck.batches import map_tensors
-    from dpcheck_engine._gradients.batch import Batch
+    from dpcheck_engine._core.batch import Batch
 
     def vary(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.roll(amount) / (1 + amount) if tensor.is_floating_point() else tensor.roll(amount)

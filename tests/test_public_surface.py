@@ -10,7 +10,7 @@ import pytest
 import dpcheck
 import dpcheck_engine
 from dpcheck.rules import catalogue
-from dpcheck_engine.training.settings import Settings
+from dpcheck_engine.mechanism.settings import Settings
 
 RULES = {
     "outside-use": "DP101 DP103",

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dpcheck_engine.training.distribution import Ranks
-from dpcheck_engine.training.errors import CheckpointError
-from dpcheck_engine.training.history import History, Run
+from dpcheck_engine._base.errors import CheckpointError
+from dpcheck_engine.mechanism.history import History, Run
+from dpcheck_engine.mechanism.ranks import Ranks
 
 FORMAT, VERSION = "dpcheck", 1
 # The name under which a run with no owners keeps its one optimizer and history.

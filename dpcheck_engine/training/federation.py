@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpcheck_engine._base.values import identical, overwrite
 from dpcheck_engine.training import checkpoints
 from dpcheck_engine.training.private_training import PrivateTraining
-from dpcheck_engine.training.tensors import identical, overwrite
 
 
 class Federation(Mapping[str, PrivateTraining]):

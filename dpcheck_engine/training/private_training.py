@@ -11,21 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpcheck_engine._bounds import Bounds, parse_bounds, trainable
-from dpcheck_engine._gradients.api import accumulate
-from dpcheck_engine._gradients.memory import Blocks
-from dpcheck_engine._gradients.problem import LossFn
-from dpcheck_engine._gradients.template import Template
-from dpcheck_engine.training import checkpoints, replicas, shares, update
-from dpcheck_engine.training.accounting import Mechanism, noise_for
-from dpcheck_engine.training.collation import on_device
-from dpcheck_engine.training.distribution import Ranks, refuse_wrappers
-from dpcheck_engine.training.history import Budget, History, Run, new_token
-from dpcheck_engine.training.noise import scale_and_add_noise
+from dpcheck_engine._core.bounds import Bounds, parse_bounds, trainable
+from dpcheck_engine._core.problem import LossFn
+from dpcheck_engine._fast.memory import Blocks
+from dpcheck_engine._penalty.template import Template
+from dpcheck_engine.data.collation import on_device
+from dpcheck_engine.data.records import Draws, Records
+from dpcheck_engine.mechanism import optimizers
+from dpcheck_engine.mechanism.accounting import Mechanism, noise_for
+from dpcheck_engine.mechanism.gradients import accumulate
+from dpcheck_engine.mechanism.history import Budget, History, Run, new_token
+from dpcheck_engine.mechanism.keystream import Keys, Stream, secret_torch_seed
+from dpcheck_engine.mechanism.noise import scale_and_add_noise
+from dpcheck_engine.mechanism.ranks import Ranks, refuse_wrappers
+from dpcheck_engine.mechanism.settings import Settings, count_steps, not_negative, probability
+from dpcheck_engine.training import checkpoints, replicas, shares
 from dpcheck_engine.training.progress import ProgressBar
-from dpcheck_engine.training.randomness import Keys, Stream, secret_torch_seed
-from dpcheck_engine.training.records import Draws, Records
-from dpcheck_engine.training.settings import Settings, count_steps, not_negative, probability
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -82,8 +83,8 @@ class PrivateTraining:
         with ranks.together("setting up", self._outline):
             self._settings, records = check_arguments(model, dataset, loss_fn, options)
             self._size = records.size
-            update.check_optimizer(optimizer)
-            update.held_by(optimizer, trainable(model))
+            optimizers.check_optimizer(optimizer)
+            optimizers.held_by(optimizer, trainable(model))
             records.spot_check()
             self._keys = Keys(self._settings.seed, ranks.rank)
             self._draws = Draws(records, self._settings, self._keys, ranks.size)
@@ -167,7 +168,7 @@ class PrivateTraining:
             # Read once, so that a hook that changes the settings in mid-step cannot part them.
             mechanism, bounds = self._mechanism(), parse_bounds(self._model, self._max_grad_norm)
             parameters = trainable(self._model)
-            held = update.held_by(self._optimizer, parameters)
+            held = optimizers.held_by(self._optimizer, parameters)
             self._require(1)
         if renewed or not self._replicas_agree:
             self._synchronise()
@@ -185,7 +186,7 @@ class PrivateTraining:
         ranks.add_up(gradients.values())
         with ranks.together("updating the weights"):
             for name, parameter in parameters.items():
-                parameter.grad = update.as_gradient(gradients.pop(name), parameter)
+                parameter.grad = optimizers.as_gradient(gradients.pop(name), parameter)
             self._optimizer.step()
         self._replicas_agree = True
 
@@ -212,7 +213,7 @@ class PrivateTraining:
             else:
                 total = self._count_steps(epochs, steps)
             if scheduler is not None:
-                update.check_scheduler(scheduler, self._optimizer)
+                optimizers.check_scheduler(scheduler, self._optimizer)
         delta = self._settings.target_delta or 10.0 ** -max(5, len(str(self._size)))
         bar = ProgressBar(total, self.epsilon, delta) if progress and ranks.rank == 0 else None
         try:

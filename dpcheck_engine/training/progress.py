@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
-from dpcheck_engine.training.accounting import INSTALL, shown
+from dpcheck_engine.mechanism.accounting import INSTALL, shown
 
 _WIDTH = 20
 # Epsilon takes longer to compute than a small model takes to step.

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dpcheck_engine.mechanism.ranks import Ranks
 from dpcheck_engine.training.checkpoints import parameter_groups, without_numpy
-from dpcheck_engine.training.distribution import Ranks
 
 
 class KnownParameters:

@@ -12,10 +12,10 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from dpcheck_engine._gradients.batch import is_array
-from dpcheck_engine.training.distribution import Ranks
-from dpcheck_engine.training.randomness import Stream, secret_torch_seed
-from dpcheck_engine.training.records import Records
+from dpcheck_engine._core.batch import is_array
+from dpcheck_engine.data.records import Records
+from dpcheck_engine.mechanism.keystream import Stream, secret_torch_seed
+from dpcheck_engine.mechanism.ranks import Ranks
 
 _RECORDS, _READS, _VALUES = 16, 48, 256
 

@@ -9,9 +9,9 @@ from engine.oracle import Net, assert_matches_loop, quietly, squash
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from dpcheck_engine._bounds import parse_bounds
-from dpcheck_engine._gradients import totals
-from dpcheck_engine._gradients.api import accumulate
+from dpcheck_engine._core.bounds import parse_bounds
+from dpcheck_engine._fast import totals
+from dpcheck_engine.mechanism.gradients import accumulate
 
 pytestmark = pytest.mark.usefixtures("float64")
 

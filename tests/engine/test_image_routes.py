@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from dpcheck_engine import clipped_gradients
-from dpcheck_engine._gradients import parts, schedule
-from dpcheck_engine._gradients.rules import convolution
+from dpcheck_engine._fast import parts, schedule
+from dpcheck_engine._fast.rules import convolution
 
 
 def loss_fn(model, x):

@@ -15,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 
 import dpcheck_engine
 from dpcheck_engine import LoopFallbackWarning, clipped_gradients
-from dpcheck_engine._bounds import parse_bounds
-from dpcheck_engine._gradients.api import accumulate
-from dpcheck_engine._gradients.template import Template
+from dpcheck_engine._core.bounds import parse_bounds
+from dpcheck_engine._penalty.template import Template
+from dpcheck_engine.mechanism.gradients import accumulate
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -251,7 +251,7 @@ def test_the_engine_imports_nothing_from_the_checker():
 
 
 def test_gradients_depend_on_torch_alone():
-    assert packages_imported("*.py") | packages_imported("_gradients/**/*.py") == {"torch", "dpcheck_engine"}
+    assert packages_imported("*.py") | packages_imported("_*/**/*.py") == {"torch", "dpcheck_engine"}
 
 
 def test_repeated_calls_show_the_warning_once():

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from engine.oracle import assert_matches_loop
 from torch import nn
 
-from dpcheck_engine._gradients import memory
-from dpcheck_engine._gradients.memory import Blocks
+from dpcheck_engine._fast import memory
+from dpcheck_engine._fast.memory import Blocks
 
 pytestmark = pytest.mark.usefixtures("float64")
 LIKE = torch.empty(0, dtype=torch.float32)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from dpcheck_engine import clipped_gradients
-from dpcheck_engine._gradients import parts
+from dpcheck_engine._fast import parts
 
 pytestmark = pytest.mark.usefixtures("float64")
 N, WIDTH = 5, 8

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from engine.oracle import assert_matches_loop, squash
 from torch import nn
 
-from dpcheck_engine._gradients import rules
-from dpcheck_engine._gradients.rules.trusted import TRUSTED
+from dpcheck_engine._fast import rules
+from dpcheck_engine._fast.rules.trusted import TRUSTED
 
 pytestmark = pytest.mark.usefixtures("float64")
 

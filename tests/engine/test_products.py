@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dpcheck_engine._gradients import products
+from dpcheck_engine._fast import products
 
 LAYOUTS = {
     "contiguous": lambda t: t,

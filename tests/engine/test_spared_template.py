@@ -11,9 +11,9 @@ from engine.oracle import flat
 from torch import nn
 
 from dpcheck_engine import LoopFallbackWarning, StateLeakError
-from dpcheck_engine._bounds import parse_bounds
-from dpcheck_engine._gradients.api import accumulate
-from dpcheck_engine._gradients.template import Template
+from dpcheck_engine._core.bounds import parse_bounds
+from dpcheck_engine._penalty.template import Template
+from dpcheck_engine.mechanism.gradients import accumulate
 
 pytestmark = pytest.mark.usefixtures("float64")
 

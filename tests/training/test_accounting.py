@@ -8,9 +8,9 @@ from training.support import assert_unchanged, build, make_data, needs_accountan
 
 from dpcheck.cli import main
 from dpcheck_engine import BudgetExceededError
-from dpcheck_engine.training import accounting
-from dpcheck_engine.training.accounting import Mechanism, epsilon_of, noise_for
-from dpcheck_engine.training.history import Budget, History, Run
+from dpcheck_engine.mechanism import accounting
+from dpcheck_engine.mechanism.accounting import Mechanism, epsilon_of, noise_for
+from dpcheck_engine.mechanism.history import Budget, History, Run
 
 
 def prv_bounds(history, delta, error=0.01):

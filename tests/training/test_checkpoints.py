@@ -25,8 +25,8 @@ from training.support import (
 )
 
 from dpcheck_engine import BudgetExceededError, CheckpointError
-from dpcheck_engine.training.accounting import Mechanism, epsilon_of
-from dpcheck_engine.training.history import History
+from dpcheck_engine.mechanism.accounting import Mechanism, epsilon_of
+from dpcheck_engine.mechanism.history import History
 
 HERE = Path(__file__).parent
 

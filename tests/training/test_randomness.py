@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
-from dpcheck_engine.training import noise, sampling
-from dpcheck_engine.training.noise import Normals, add_from_generator, scale_and_add_noise
-from dpcheck_engine.training.randomness import Keys, Stream, secret_torch_seed
-from dpcheck_engine.training.sampling import poisson_sample
+from dpcheck_engine.mechanism import noise, sampling
+from dpcheck_engine.mechanism.keystream import Keys, Stream, secret_torch_seed
+from dpcheck_engine.mechanism.noise import Normals, add_from_generator, scale_and_add_noise
+from dpcheck_engine.mechanism.sampling import poisson_sample
 
 
 def stream(number=0):

@@ -13,10 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Subset, default_collate
 from training.support import build, clipped_sum, loss_fn, make_data, make_model, movement, singles, with_l2
 
-from dpcheck_engine.training.collation import collate_by_default, on_device
-from dpcheck_engine.training.randomness import Keys
-from dpcheck_engine.training.records import Draws, Records, _Task, _Work
-from dpcheck_engine.training.settings import Settings
+from dpcheck_engine.data.collation import collate_by_default, on_device
+from dpcheck_engine.data.records import Draws, Records, _Task, _Work
+from dpcheck_engine.mechanism.keystream import Keys
+from dpcheck_engine.mechanism.settings import Settings
 
 CPU = torch.device("cpu")
 Pair = collections.namedtuple("Pair", "x y")

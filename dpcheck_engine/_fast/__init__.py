@@ -1,0 +1,1 @@
+"""The vectorised pass. With `path="loop"`, nothing here is imported."""

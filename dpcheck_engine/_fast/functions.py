@@ -1,0 +1,58 @@
+"""The few torch functions that a vectorised pass must meet before they become ATen ops."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from dpcheck_engine._base import internals
+from dpcheck_engine._base.nested import tensors_in
+from dpcheck_engine._core import eager
+from dpcheck_engine._fast.batching import Batching
+from dpcheck_engine._fast.per_sample import PerSample
+from dpcheck_engine._fast.rules.embedding_bag import embedding_bag
+from dpcheck_engine._fast.rules.reads import to_list
+
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+_RAW_MEMORY = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.untyped_storage}
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_SPECIAL = {*_RECURRENT, *_RAW_MEMORY, _SET_DATA, Tensor.tolist, F.embedding, F.embedding_bag}
+
+
+class Functions(TorchFunctionMode):
+    def __init__(self, batching: Batching) -> None:
+        super().__init__()
+        self._batching = batching
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self._call(func, args, kwargs or {})
+        except Exception:
+            # A plain tensor might not have raised, and the loss may catch this.
+            self._batching.group.may_branch = True
+            raise
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func not in _SPECIAL:
+            return eager.call(func, args, kwargs)
+        if func in _RECURRENT:
+            return internals.without_fused_rnn(lambda: func(*args, **kwargs))
+        if func in (F.embedding, F.embedding_bag):
+            # The sums are dense either way, and a sparse gradient has no per-sample form.
+            kwargs = kwargs | {"sparse": False}
+            return (embedding_bag if func is F.embedding_bag else func)(*args, **kwargs)
+
+        with internals.no_dispatch_modes():
+            varying = [t for t in map(self._batching.resolve, tensors_in(args)) if isinstance(t, PerSample)]
+            if varying and func is Tensor.tolist:
+                return to_list(self._batching.group, varying[0])
+            if varying:
+                what = "assigning `.data`" if func == _SET_DATA else f"`{func.__name__}`"
+                self._batching.group.stop(f"{what} needs the memory of a tensor that depends on the sample")
+            if func in (Tensor.numpy, Tensor.__array__):
+                self._batching.state.protect(args[0])
+        return func(*args, **kwargs)

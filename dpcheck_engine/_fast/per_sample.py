@@ -1,0 +1,183 @@
+"""A tensor that looks like one sample's, and holds a value for every sample of a group.
+
+The invariant behind isolation: `rows` lies in memory of its own that is cut into equal blocks, one
+for each sample in order, and a view never leaves its block.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from dpcheck_engine._base import internals
+from dpcheck_engine._base.nested import tensors_in
+from dpcheck_engine._fast.memory import Blocks
+from dpcheck_engine._fast.parts import Part, written_out
+
+
+class Stop(BaseException):
+    """Ends a vectorised pass. It is no `Exception`, so that a loss's own handlers let it by."""
+
+    def __init__(self, cause: str, groups: list[list[int]] | None = None) -> None:
+        super().__init__(cause)
+        self.groups = groups
+
+
+def summary(error: BaseException) -> str:
+    message = str(error).strip().partition("\n")[0][:200]
+    return f"{type(error).__name__} ({message})"
+
+
+class PerSample(Tensor):
+    rows: Tensor
+    group: Group
+
+    __torch_function__ = internals.no_function_override
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        for tensor in tensors_in(args):
+            if isinstance(tensor, PerSample):
+                tensor.group.may_branch = True  # `as_subclass` comes here during a pass.
+        raise RuntimeError(
+            "this tensor was kept from inside loss_fn, where it stood for several samples at once. "
+            "Keep `.item()` or `.tolist()` of it instead, or read `.losses` of the result."
+        )
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        if self.group.running:
+            self.group.stop("a tensor that depends on the sample is printed")
+        return f"PerSample(shape={tuple(self.shape)}, dtype={self.dtype}, samples={self.group.size})"
+
+
+class Lazy(PerSample):
+    """Contiguous values that are computed when first read. Until then, a rule may compute its own copy."""
+
+    compute: Callable[[], Tensor]
+    _rows: Tensor | None = None
+
+    @property
+    def is_computed(self) -> bool:
+        return self._rows is not None
+
+    @property
+    def rows(self) -> Tensor:
+        if self._rows is None:
+            self._rows = self.group.fresh(self.compute()).rows
+        return self._rows
+
+    @rows.setter
+    def rows(self, rows: Tensor) -> None:
+        self._rows = rows
+
+
+class Deferred(PerSample):
+    """A gradient kept as `parts` plus a `common` tensor. Any op without a rule for that writes it out."""
+
+    parts: list[Part]
+    common: Tensor | None
+    _rows: Tensor | None = None
+
+    @property
+    def rows(self) -> Tensor:  # type: ignore[override]
+        if self._rows is None:
+            rows = written_out(self.parts, self.shape, self.dtype)
+            rows = rows if self.common is None else rows + self.common
+            self._rows = self.group.fresh(rows.contiguous()).rows
+            self.group.borrow(self._rows)  # A write into this copy would miss the parts.
+        return self._rows
+
+
+class Group:
+    """The samples of one vectorised pass.
+
+    Attributes:
+        stopped: The first `Stop`, in case the loss or TorchScript catches it on its way out.
+        running: Whether the pass is still under way.
+        may_branch: Whether the loss could have taken another path for other tensors of these shapes.
+        in_backward: Whether the engine's own backward pass has begun.
+        borrowed: Memory that a deferred gradient still reads, which nothing may overwrite.
+    """
+
+    def __init__(self, size: int, blocks: Blocks) -> None:
+        self.size, self.blocks = size, blocks
+        self.stopped: Stop | None = None
+        self.running = True
+        self.may_branch = False
+        self.in_backward = False
+        self.borrowed: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def stop(self, cause: str, groups: list[list[int]] | None = None) -> NoReturn:
+        self.stopped = self.stopped or Stop(cause, groups)
+        raise self.stopped
+
+    def agree(self, keys: Sequence[Hashable], cause: str, *, continuous: bool = False) -> None:
+        """Go on where every sample has the same key, and else ask for one pass for each key."""
+        self.may_branch = True
+        groups: dict[Hashable, list[int]] = {}
+        for index, key in enumerate(keys):
+            groups.setdefault(key, []).append(index)
+        if len(groups) > 1:
+            self.stop(cause, None if continuous and len(groups) > self.size / 2 else list(groups.values()))
+
+    def rows(self, tensor: Tensor) -> Tensor:
+        """Return any tensor's values with the samples first."""
+        return tensor.rows if isinstance(tensor, PerSample) else tensor.expand(self.size, *tensor.shape)
+
+    def folded(self, tensor: Tensor) -> Tensor:
+        """Return the values with the samples merged into the tensor's own first axis."""
+        return self.rows(tensor).flatten(0, 1)
+
+    def unfolded(self, tensor: Tensor) -> PerSample:
+        count, *rest = tensor.shape
+        return self.fresh(tensor.view(self.size, count // self.size, *rest))
+
+    def fresh(self, rows: Tensor) -> PerSample:
+        """Wrap an op's new result, copying it where its layout would break the invariant."""
+        if rows.layout != torch.strided or rows.is_quantized:
+            self.stop("a sparse or quantised tensor depends on the sample")
+        count = rows.numel()
+        if (
+            rows.untyped_storage().nbytes() != count * rows.itemsize
+            or (rows.stride(0) * self.size != count and self.size > 1)
+            or rows.is_conj()
+            or rows.is_neg()
+        ):
+            rows = rows.new_empty(rows.shape).copy_(rows)
+        return self.wrap(rows)
+
+    def wrap(self, rows: Tensor) -> PerSample:
+        made = internals.hollow(
+            PerSample, rows.shape[1:], rows.stride()[1:], int(rows.storage_offset()), rows
+        )
+        made.rows, made.group = rows, self
+        return made
+
+    def spread(self, first: Tensor) -> Tensor:
+        """From a view of the first sample's block, return the same view of every block."""
+        block = first.untyped_storage().nbytes() // first.itemsize // self.size
+        return first.as_strided((self.size, *first.shape), (block, *first.stride()))
+
+    @property
+    def defers(self) -> bool:
+        """Whether an op now computes a gradient. Code that a checkpoint runs again has grad mode on."""
+        return self.in_backward and not torch.is_grad_enabled()
+
+    def defer(
+        self, parts: list[Part], shape: Sequence[int], like: Any, common: Tensor | None = None
+    ) -> Deferred:
+        made = internals.hollow(Deferred, shape, None, None, like)
+        made.parts, made.common, made.group = parts, common, self
+        return made
+
+    def lazily(self, compute: Callable[[], Tensor], like: Tensor) -> Lazy:
+        made = internals.hollow(Lazy, like.shape, None, None, like)
+        made.compute, made.group = compute, self
+        return made
+
+    def borrow(self, *tensors: Tensor) -> None:
+        self.borrowed.update(tensor.untyped_storage() for tensor in tensors)

@@ -1,0 +1,77 @@
+"""Large matrix products, by the faster of torch's two CPU libraries."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from dpcheck_engine._base import internals
+from dpcheck_engine._fast.memory import Blocks
+
+# Below this many multiplications, preparing a kernel for a new shape costs more than it saves.
+_LARGE = 1 << 22
+# A product that is added to a matrix is made in strips of this many values.
+_STRIP = 1 << 20
+# Up to this many rows, as in a pass on one short record, oneDNN is the faster on any of AMD's processors.
+_FEW_ROWS = 64
+# MKL vectorises along the rows of the second matrix, and is several times slower on shorter ones.
+_SHORT_ROW = 16
+
+
+@functools.cache
+def _mkl_on_amd() -> bool:
+    return (
+        torch.backends.mkl.is_available()
+        and torch.backends.mkldnn.is_available()
+        and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+    )
+
+
+@functools.cache
+def mkl_wastes_vectors() -> bool:
+    """On AMD's processors MKL leaves AVX-512 unused, and oneDNN is about twice as fast."""
+    return _mkl_on_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def suits_onednn(a: Tensor, b: Tensor) -> bool:
+    return (
+        (mkl_wastes_vectors() or (a.shape[0] <= _FEW_ROWS and _mkl_on_amd()))
+        and a.is_cpu
+        and a.dtype is b.dtype is torch.float32
+        and a.layout is b.layout is torch.strided
+        and a.numel() * b.shape[1] >= _LARGE
+        and internals.onednn_is_exact()
+    )
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None, blocks: Blocks | None = None) -> Tensor:
+    """Return `a @ b + bias`, for matrices and a vector."""
+    if not suits_onednn(a, b) or (bias is not None and (bias.shape, bias.dtype) != (b.shape[1:], b.dtype)):
+        dense = b.layout is torch.strided
+        b = b.T.contiguous().T if dense and _is_narrow(b) else b
+        out = blocks.empty((a.shape[0], b.shape[1]), a) if blocks and dense else None
+        return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
+    weight = b.T if b.is_contiguous() else b.T.contiguous()
+    return internals.onednn_linear(a, weight, None if bias is None else bias.contiguous())
+
+
+def each_product(a: Tensor, b: Tensor) -> Tensor:
+    """Return `torch.bmm(a, b)`."""
+    if _is_narrow(b) and a.shape[1] > _SHORT_ROW:
+        return torch.bmm(b.mT, a.mT).mT.contiguous()
+    return torch.bmm(a, b)
+
+
+def _is_narrow(b: Tensor) -> bool:
+    return b.shape[-1] < _SHORT_ROW < b.shape[-2] and b.is_cpu
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool) -> None:
+    if not (mkl_wastes_vectors() and suits_onednn(a, b)):
+        total.addmm_(a, b, beta=0 if overwrite else 1)
+        return
+    rows = max(1, _STRIP // max(b.shape))
+    for target, strip in zip(total.split(rows), a.split(rows), strict=True):
+        (target.copy_ if overwrite else target.add_)(product(strip, b))

@@ -1,0 +1,47 @@
+"""Elementwise ops: one call on all samples, with the axes lined up for broadcasting."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpcheck_engine._base import internals
+from dpcheck_engine._base.internals import aten
+from dpcheck_engine._base.nested import map_tensors, tensors_in
+from dpcheck_engine._fast.per_sample import Group, PerSample
+
+# Elementwise, though not tagged so.
+ALSO_POINTWISE = {
+    *(aten._to_copy.default, aten.copy_.default, aten.fill_.Scalar, aten.zero_.default),
+    *(aten.empty_like.default, aten.zeros_like.default, aten.ones_like.default, aten.full_like.default),
+    *(aten.gelu.default, aten.gelu_backward.default, aten.threshold_backward.default, aten.hardswish.default),
+    *(aten.elu_backward.default, aten.leaky_relu_backward.default, aten.softplus_backward.default),
+    *(aten.hardsigmoid_backward.default, aten.hardswish_backward.default, aten.hardtanh_backward.default),
+    *(aten.mish_backward.default, aten.hardswish_.default, aten.hardsigmoid_.default, aten.hardtanh_.default),
+    *(aten.leaky_relu_.default, aten.elu_.default, aten.silu_.default),
+}
+_ANY_RANK = (None, torch.preserve_format, torch.contiguous_format)
+
+
+def pointwise(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    tensors = tensors_in(*args, *kwargs.values())
+    varying = [tensor for tensor in tensors if isinstance(tensor, PerSample)]
+    if not varying:
+        return NotImplemented
+    if kwargs.get("memory_format") not in _ANY_RANK:
+        kwargs = kwargs | {"memory_format": torch.contiguous_format}
+    # A tensor with no axes yields in type promotion, which it would not with an axis of samples.
+    if len({tensor.dtype for tensor in tensors}) > 1 and any(tensor.ndim == 0 for tensor in varying):
+        return NotImplemented
+    rank = max(tensor.ndim for tensor in tensors)
+
+    def lined_up(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, PerSample):
+            return tensor
+        missing = rank - tensor.ndim
+        return tensor.rows[(slice(None), *[None] * missing)] if missing else tensor.rows
+
+    result = op(*map_tensors(lined_up, args), **map_tensors(lined_up, kwargs))
+    return args[0] if internals.facts_of(op).writes else map_tensors(group.fresh, result)

@@ -1,0 +1,119 @@
+"""Synthetic batches of one sample, made from a batch's structure and none of its values."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpcheck_engine._core.batch import Batch, is_array
+
+_ATTEMPTS = 16
+_LONGEST_IDLE = 16
+_GOLDEN = (math.sqrt(5) - 1) / 2
+# An empty list does not show what it would hold, so no list may: each kind of entry is tried in turn.
+_ENTRIES: tuple[tuple[Any, ...], ...] = (
+    ("a b", "the 1 of It, is that", "0"),
+    (1, 0, 2),
+    ([1, 1], [0, 1, 0], [1]),
+    ("", "", ""),
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to fill a template.
+
+    Attributes:
+        choices: For each field, which kind of value it takes: ones before zeros, which make poor
+            lengths and masks.
+        variant: Which values of that kind: 0 are the first, and 1 and 2 differ from them.
+        vary_integers: Whether the variant changes whole numbers and masks too.
+        resize: An axis length, and the length that replaces it.
+        seed: The seed of the pass's random numbers.
+    """
+
+    choices: tuple[int, ...]
+    variant: int = 0
+    vary_integers: bool = True
+    resize: tuple[int, int] = (0, 0)
+    seed: int = 0
+
+
+class Template:
+    """Makes the same synthetic batches for every batch of the same fields, shapes and dtypes.
+
+    Attributes:
+        steady: The shape of the last rehearsal in which no probe changed anything. A template that
+            is kept from step to step is spared those probes while rehearsals keep that shape.
+        idle: The outline of the loss's graph, where the last rehearsal found no term and no write.
+    """
+
+    def __init__(self, like: Any) -> None:
+        self.batch = like if isinstance(like, Batch) else Batch(like)
+        self.steady: object = None
+        self.idle: object = None
+        self._steps = 0
+        self._fields = [value for _, value in self.batch.fields]
+
+    def begin_step(self) -> None:
+        """Now and then, forget that it was idle: a term can begin and leave the graph as it was."""
+        if self._steps % _LONGEST_IDLE == 0:
+            self.idle = None
+        self._steps += 1
+
+    def recipes(self) -> Iterator[Recipe]:
+        """Yield what to try until the loss accepts one: uniform fillings, then mixed ones."""
+        counts = [_choices(field) for field in self._fields]
+        uniform = [tuple(min(choice, count - 1) for count in counts) for choice in range(max(counts))]
+        mixed = itertools.islice(itertools.product(*map(range, counts)), _ATTEMPTS)
+        return map(Recipe, dict.fromkeys([*uniform, *mixed]))
+
+    def other_values(self, recipe: Recipe) -> list[list[Recipe]]:
+        """Return probes with other values, each a list of recipes to try until one is accepted."""
+        return [[replace(recipe, variant=v, vary_integers=vary) for vary in (True, False)] for v in (1, 2)]
+
+    def other_sizes(self, recipe: Recipe) -> list[list[Recipe]]:
+        """Return probes with one axis length changed. A length that the model fixes is not private."""
+        sizes = sorted({size for field in self._fields for size in getattr(field, "shape", ())[1:]})
+        return [[replace(recipe, resize=(n, new)) for new in (n - 1, n + 1, 2 * n) if new > 0] for n in sizes]
+
+    def fill(self, recipe: Recipe) -> list[Any]:
+        return [_fill(field, i, recipe) for i, field in enumerate(self._fields)]
+
+
+def _choices(field: Any) -> int:
+    if isinstance(field, Tensor):
+        return 1 if field.is_floating_point() or field.is_complex() else 2
+    if is_array(field) and field.dtype.kind in "biufc":
+        return 1 if field.dtype.kind in "fc" else 2
+    return len(_ENTRIES)
+
+
+def _fill(field: Any, position: int, recipe: Recipe) -> Any:
+    choice, count = recipe.choices[position], _choices(field)
+    old, new = recipe.resize
+    shape = (1, *(new if size == old else size for size in getattr(field, "shape", ())[1:]))
+    if count == len(_ENTRIES):
+        entry = _ENTRIES[choice][recipe.variant if recipe.vary_integers or not choice else 0]
+        if is_array(field):
+            array = torch.zeros(shape, device="cpu").numpy().astype(object)
+            array.fill(entry)
+            return array
+        return type(field)([list(entry) if isinstance(entry, list) else entry])
+
+    steps = torch.arange(math.prod(shape), device="cpu").reshape(shape)
+    if count == 1:
+        spread = ((steps.double() + 1 + position + 7 * recipe.variant) * _GOLDEN).frac()
+        values = (0.5 + 0.4 * spread, 0.05 + 0.3 * spread, -1 - 9 * spread)[recipe.variant]
+    else:
+        first = torch.full_like(steps, 1 - choice)
+        values = (first, 1 - first, (steps + 1) % 2)[recipe.variant if recipe.vary_integers else 0]
+    if isinstance(field, Tensor):
+        return values.to(field.dtype).to(field.device).requires_grad_(field.requires_grad)
+    return values.numpy().astype(field.dtype)

@@ -1,0 +1,1 @@
+"""From a dataset to batches, in such a way that no record can change another's rows."""

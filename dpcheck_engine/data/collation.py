@@ -1,0 +1,259 @@
+"""From records to batches, in such a way that no record can change another's rows."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import sys
+import warnings
+from collections import UserDict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpcheck_engine._core.batch import Batch, is_array
+
+CollateFn = Callable[[list[Any]], Any]
+
+_NUMBERS = {bool, int, float, complex}
+_INT64 = range(-(2**63), 2**63)
+BROKEN_PROMISE = (
+    "Leave collate_is_per_sample out, so that collate_fn sees one record at a time, or make each record's "
+    "rows independent of the others, as padding to a fixed length does."
+)
+
+
+def collate_by_default(records: Iterable[Any]) -> list[Batch]:
+    """Stack the records that have equal shapes. Numbers, arrays and lists of numbers become tensors."""
+    return [Batch(_stack(group)) for group in _by_layout(map(_with_tensors, records))]
+
+
+def collate_singly(collate_fn: CollateFn, records: Iterable[Any]) -> list[Batch]:
+    """Call `collate_fn` on each record alone, and join the results that have equal shapes."""
+    groups = _by_layout(own_copy(collate_fn([record])) for record in records)
+    return [join([with_rows(single, 1) for single in group]) for group in groups]
+
+
+def own_copy(node: Any) -> Any:
+    """Return the same types in new memory. Unlike `deepcopy`, it leaves behind the rest of a view's storage.
+
+    A dataset or a collator that fills one buffer again and again would otherwise turn every record of a
+    sample into the last one, which would then count many times.
+    """
+    if type(node) in _NUMBERS:
+        return node
+    if isinstance(node, Tensor):
+        return node.detach().clone().requires_grad_(node.requires_grad)
+    if is_array(node):
+        return node.copy()
+    if type(node) in (list, tuple):
+        return type(node)(node if set(map(type, node)) <= _NUMBERS else map(own_copy, node))
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return type(node)(*map(own_copy, node))
+    if isinstance(node, (dict, UserDict)):
+        made = copy.copy(node)
+        for key, part in node.items():
+            made[key] = own_copy(part)
+        return made
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        instance = copy.copy(node)
+        for field in dataclasses.fields(node):
+            object.__setattr__(instance, field.name, own_copy(getattr(node, field.name)))
+        return instance
+    return node
+
+
+def with_rows(collated: Any, count: int) -> Batch:
+    batch = Batch(collated)
+    if batch.size != count:
+        # Rows are clipped one by one, so a record with two rows would count twice.
+        raise ValueError(
+            f"collate_fn made {batch.size} rows from {count} record{'s' * (count > 1)}, but each record "
+            "needs exactly one. Put a record's several parts on the second axis."
+        )
+    return batch
+
+
+def layout(node: Any) -> tuple[Any, ...]:
+    """Return a value that is equal for records or collated records that can be stacked as they are."""
+    if isinstance(node, Tensor):
+        return node.dtype, node.shape, node.device, node.requires_grad
+    if is_array(node):
+        return node.dtype, node.shape
+    parts = _parts(node)
+    if parts is None or (type(node) is list and not _holds_array(node)):
+        return (type(node),)
+    return type(node), tuple((key, layout(part)) for key, part in parts.items())
+
+
+def row_layout(batch: Batch) -> Hashable:
+    """Return a value that is equal for batches that can be joined as they are."""
+    return layout(batch.build(value[:0] for _, value in batch.fields))
+
+
+def join(batches: Sequence[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    columns = zip(*([value for _, value in batch.fields] for batch in batches), strict=True)
+    return Batch(batches[0].build(map(_concatenate, columns)))
+
+
+def rows(batch: Batch, start: int, stop: int) -> Batch:
+    return Batch(batch.build(value[start:stop] for _, value in batch.fields))
+
+
+def on_device(batch: Batch, device: torch.device) -> Any:
+    """Return the batch in the user's own types."""
+    return batch.build(value.to(device) if isinstance(value, Tensor) else value for _, value in batch.fields)
+
+
+def spot_check(collate_fn: CollateFn, records: list[Any]) -> None:
+    """Raise if some records' rows, collated together, are not those that each gets alone."""
+    # Copies, since a collator may change its records.
+    records = copy.deepcopy(records)
+    whole, again = (with_rows(own_copy(collate_fn(copy.deepcopy(records))), len(records)) for _ in range(2))
+    pairs = zip(whole.fields, again.fields, strict=False)
+    random = [name for (name, one), (_, other) in pairs if not _equal(one, other)]
+    for index, record in enumerate(records):
+        alone, within = with_rows(collate_fn([record]), 1), rows(whole, index, index + 1)
+        if cause := difference(within, alone):
+            cause += " when the record is collated alone"
+        else:
+            for (name, one), (_, other) in zip(within.fields, alone.fields, strict=True):
+                if name not in random and not _equal(one, other):
+                    cause = f"a record's `{name}` changes with the other records"
+        if cause:
+            raise ValueError(f"collate_is_per_sample=True does not hold: {cause}. {BROKEN_PROMISE}")
+    if random:
+        warnings.warn(
+            f"collate_fn is random, so collate_is_per_sample=True was checked only for the shape of "
+            f"{', '.join(random)}",
+            stacklevel=2,
+        )
+
+
+def difference(one: Batch, other: Batch) -> str | None:
+    """Say how the rows of two batches differ in anything but their values."""
+    if row_layout(one) == row_layout(other):
+        return None
+    first, second = ({name: _described(value) for name, value in batch.fields} for batch in (one, other))
+    for name in {**first, **second}:
+        if first.get(name) != second.get(name):
+            return f"`{name}` is {first.get(name, 'absent')}, and {second.get(name, 'absent')}"
+    return "the batch has one structure, and another"
+
+
+def _described(field: Any) -> str:
+    if isinstance(field, (list, tuple)):
+        return f"a {type(field).__name__}"
+    return f"{field.dtype} with rows of shape {list(field.shape[1:])}"
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if is_array(one) and is_array(other):
+        if one.dtype.kind not in "fc":
+            return one.tolist() == other.tolist()
+        one, other = torch.tensor(one.copy()), torch.tensor(other.copy())
+    if not isinstance(one, Tensor) or not isinstance(other, Tensor):
+        return one == other or repr(one) == repr(other)
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    if not one.is_floating_point() and not one.is_complex():
+        return torch.equal(one, other)
+    # A batched kernel may round otherwise than it does for one row.
+    slack = min(100 * torch.finfo(one.dtype).eps, 1e-2)
+    return torch.allclose(one, other, rtol=slack, atol=slack, equal_nan=True)
+
+
+def _by_layout(nodes: Iterable[Any]) -> Iterable[list[Any]]:
+    groups: dict[Hashable, list[Any]] = {}
+    for node in nodes:
+        groups.setdefault(layout(node), []).append(node)
+    return groups.values()
+
+
+def _concatenate(column: Sequence[Any]) -> Any:
+    if isinstance(column[0], Tensor):
+        return torch.cat(list(column))
+    if is_array(column[0]):
+        return sys.modules["numpy"].concatenate(column)
+    return type(column[0])(entry for entries in column for entry in entries)
+
+
+def _parts(node: Any) -> Mapping[Any, Any] | None:
+    if isinstance(node, (tuple, list)):
+        return dict(enumerate(node))
+    if isinstance(node, Mapping):
+        return node
+    if dataclasses.is_dataclass(node):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return None
+
+
+def _rebuilt(like: Any, parts: dict[Any, Any]) -> Any:
+    if isinstance(like, (tuple, list)):
+        return type(like)(*parts.values()) if hasattr(like, "_fields") else tuple(parts.values())
+    if isinstance(like, Mapping):
+        return parts
+    made = object.__new__(type(like))
+    for key, part in parts.items():
+        object.__setattr__(made, key, part)
+    return made
+
+
+def _holds_array(node: Any) -> bool:
+    if isinstance(node, Tensor) or is_array(node):
+        return True
+    return not isinstance(node, (str, int, float)) and any(map(_holds_array, (_parts(node) or {}).values()))
+
+
+def _with_tensors(node: Any) -> Any:
+    """Return a record in which every list that is left is one entry, such as a list of words."""
+    if isinstance(node, Tensor):
+        return node
+    if type(node) in _NUMBERS:
+        return torch.tensor(node, device="cpu") if _fits(node) else node
+    if type(node).__module__ == "numpy" and getattr(node, "dtype", None) is not None:
+        if node.dtype.kind not in "biufc":
+            return node.tolist()
+        # A copy, because torch takes no negative strides, read-only memory or foreign byte order.
+        return torch.as_tensor(node.astype(node.dtype.newbyteorder("="), order="C"), device="cpu")
+    if isinstance(node, list):
+        if _grid_shape(node) is not None:
+            return torch.tensor(node, dtype=None if node else torch.int64, device="cpu")
+        if not _holds_array(node):
+            return node
+    parts = _parts(node)
+    return (
+        node if parts is None else _rebuilt(node, {key: _with_tensors(part) for key, part in parts.items()})
+    )
+
+
+def _grid_shape(node: list[Any]) -> tuple[int, ...] | None:
+    """Return the shape of nested lists of numbers, unless they are ragged or hold something else."""
+    kinds = set(map(type, node))
+    if kinds == {list}:
+        first, *others = map(_grid_shape, node)
+        return (len(node), *first) if first is not None and all(s == first for s in others) else None
+    of_numpy = (sys.modules["numpy"].number,) if "numpy" in sys.modules else ()
+    numbers = all(issubclass(kind, (int, float, complex, *of_numpy)) for kind in kinds)
+    return (len(node),) if numbers and all(map(_fits, node)) else None
+
+
+def _fits(number: Any) -> bool:
+    """Say whether a tensor can hold it. A hash or another long id stays an entry of a list."""
+    return type(number) is not int or number in _INT64
+
+
+def _stack(records: list[Any]) -> Any:
+    first = records[0]
+    if first is None or isinstance(first, Tensor):
+        return None if first is None else torch.stack(records)
+    # A tuple with nothing to stack would be read as one field, whose length is the number of samples.
+    bare = isinstance(first, tuple) and all(part is None for part in first)
+    if bare or isinstance(first, list) or _parts(first) is None:
+        return records
+    columns: list[Any] = [_parts(record) for record in records]
+    return _rebuilt(first, {key: _stack([parts[key] for parts in columns]) for key in columns[0]})

@@ -1,0 +1,1 @@
+"""Sampling, clipping, noise and accounting, and the object that binds them."""

@@ -1,0 +1,106 @@
+"""Which steps were released, and the budget that they must stay within."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from dpcheck_engine._base.errors import BudgetExceededError
+from dpcheck_engine.mechanism.accounting import Accountant, Mechanism, shown
+from dpcheck_engine.mechanism.settings import not_negative, positive, whole
+
+
+class Run(NamedTuple):
+    """Consecutive steps of one mechanism, taken by one object."""
+
+    mechanism: Mechanism
+    steps: int
+
+
+class History:
+    """Every step that went into the weights or was released beside them.
+
+    Each run has an id of its own, and only the object that began it makes it longer. Two versions of a
+    run are therefore a prefix and its continuation, and the longer one counts each of their steps once.
+    """
+
+    def __init__(self, token: str) -> None:
+        self.steps = 0
+        self._runs: dict[str, Run] = {}
+        self._counts: Counter[Mechanism] = Counter()
+        self._token, self._open, self._writer = token, "", os.getpid()
+        self._accountant = Accountant()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_writer": None}
+
+    def record(self, mechanism: Mechanism) -> None:
+        if self._writer != os.getpid():
+            # A forked or copied history must not continue the run that its original continues.
+            self._token, self._open, self._writer = new_token(), "", os.getpid()
+        run = self._runs.get(self._open)
+        if run is None or run.mechanism != mechanism:
+            self._open, run = f"{self._token}-{len(self._runs)}", Run(mechanism, 0)
+        self.merge({self._open: Run(mechanism, run.steps + 1)})
+
+    def merge(self, runs: Mapping[str, Run]) -> None:
+        for key, run in runs.items():
+            more = run.steps - (self._runs[key].steps if key in self._runs else 0)
+            if more > 0:
+                self._counts[run.mechanism] += more
+                self.steps += more
+                self._runs[key] = run
+
+    def epsilon(self, delta: float, current: Mechanism, more_steps: int = 0) -> float:
+        return self._accountant.epsilon(self._counts + Counter({current: more_steps}), current, delta)
+
+    def state(self) -> dict[str, list[float]]:
+        return {key: [*run.mechanism, run.steps] for key, run in self._runs.items()}
+
+    def parse(self, state: Mapping[str, Any]) -> dict[str, Run]:
+        """Return the runs of a saved `state`, ready to merge."""
+        runs = {}
+        for key, (rate, noise, steps) in state.items():
+            mechanism = Mechanism(positive("a sample rate", rate), not_negative("a noise multiplier", noise))
+            if rate > 1:
+                raise ValueError(f"a sample rate must be at most 1, not {rate!r}")
+            if key in self._runs and self._runs[key].mechanism != mechanism:
+                raise ValueError(f"it gives {mechanism} for steps taken with {self._runs[key].mechanism}")
+            runs[key] = Run(mechanism, whole("a number of steps", steps, least=1))
+        return runs
+
+
+class Budget:
+    """A target for epsilon. It remembers how far it has cleared the way, so most steps compute nothing."""
+
+    def __init__(self, history: History, epsilon: float, delta: float, plan: Run) -> None:
+        """`plan` must be known to fit in the target."""
+        self._history, self._epsilon, self._delta = history, epsilon, delta
+        self._cleared: Mechanism | None = plan.mechanism
+        self._until = plan.steps
+
+    def forget(self) -> None:
+        """Call when the history has gained steps from elsewhere."""
+        self._cleared = None
+
+    def require(self, mechanism: Mechanism, steps: int) -> None:
+        taken = self._history.steps
+        if mechanism == self._cleared and taken + steps <= self._until:
+            return
+        # Looking ahead pays only for a mechanism that has already lasted for more than one step.
+        for ahead in (*((4096, 256, 16) if mechanism == self._cleared else ()), 0):
+            spent = self._history.epsilon(self._delta, mechanism, steps + ahead)
+            if spent <= self._epsilon:
+                self._cleared, self._until = mechanism, taken + steps + ahead
+                return
+        raise BudgetExceededError(
+            f"{'another step' if steps == 1 else f'{steps} more steps'} at noise_multiplier="
+            f"{mechanism.noise_multiplier!r} would take epsilon to {shown(spent)} at delta {self._delta!r}, "
+            f"past target_epsilon={self._epsilon!r}. {taken} steps have been counted."
+        )
+
+
+def new_token() -> str:
+    return os.urandom(16).hex()

@@ -1,0 +1,87 @@
+"""The one source of secret random bits: AES-256 in counter mode, keyed by the operating system."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from torch import Tensor
+
+from dpcheck_engine._base.internals import TWISTER
+
+_BLOCK = 16
+_ZEROS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Hands out keys. Without a seed it holds no secret, so no copy, fork or checkpoint can repeat one."""
+
+    seed: int | None
+    rank: int
+
+    def key(self, purpose: str, step: int) -> bytes:
+        if self.seed is None:
+            return os.urandom(32)
+        return hashlib.sha256(repr((self.seed, self.rank, purpose, step)).encode()).digest()
+
+
+class Stream:
+    """The keystream of one key. Each key makes one stream, so the counter may start at zero."""
+
+    def __init__(self, key: bytes) -> None:
+        self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(_BLOCK))).encryptor()
+        self._buffer = bytearray()
+
+    def read(self, count: int) -> bytes:
+        return self._cipher.update(bytes(count))
+
+    def integer(self, bits: int) -> int:
+        return int.from_bytes(self.read(bits // 8), "little")
+
+    def integers(self, count: int, dtype: torch.dtype) -> Tensor:
+        """Return `count` uniform values of an integer dtype, in memory that the next call overwrites."""
+        size = count * dtype.itemsize
+        if len(self._buffer) < size + _BLOCK:
+            self._buffer = bytearray(size + _BLOCK)
+        view = memoryview(self._buffer)
+        for start in range(0, size, _ZEROS):
+            self._cipher.update_into(_zeros()[: size - start], view[start:])
+        return torch.frombuffer(self._buffer, dtype=dtype, count=count)
+
+    def generator(self, device: torch.device) -> torch.Generator:
+        return torch.Generator(device).manual_seed(self.integer(64))
+
+
+@functools.cache
+def _zeros() -> memoryview:
+    return memoryview(bytes(_ZEROS))
+
+
+@contextlib.contextmanager
+def secret_torch_seed(stream: Stream, devices: set[torch.device]) -> Iterator[None]:
+    """Give dropout and augmentation secret random numbers, and leave the user's generators as they were.
+
+    Under a known seed, one more record would shift every later record's dropout mask in a known way,
+    and the generator's state after a step would tell how many records were drawn.
+    """
+    modules = {d: torch.get_device_module(d) for d in devices if d.type != "cpu"}
+    host, saved = torch.get_rng_state(), {d: module.get_rng_state(d) for d, module in modules.items()}
+    try:
+        # A seed sets only 32 bits of the host's generator, few enough to try them all.
+        state = torch.Generator("cpu").manual_seed(0).get_state()
+        state[TWISTER] = stream.integers(TWISTER.stop - TWISTER.start, torch.uint8)
+        torch.set_rng_state(state)
+        for device, module in modules.items():
+            module.set_rng_state(stream.generator(device).get_state(), device)
+        yield
+    finally:
+        torch.set_rng_state(host)
+        for device, module in modules.items():
+            module.set_rng_state(saved[device], device)
