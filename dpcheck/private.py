@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from dpcheck.api import check
 from dpcheck.errors import CannotCheckError, CheckError
 from dpcheck.reporting.findings import Report
 from dpcheck.subject import LossFunction
+from dpcheck_engine._base.arguments import with_hints
+from dpcheck_engine._base.errors import naming
+from dpcheck_engine._base.source import warn
 
 if TYPE_CHECKING:
     import torch
 
     from dpcheck_engine import Federation, PrivateTraining
-    from dpcheck_engine._core.batch import Batch
-    from dpcheck_engine.data.records import Records
+    from dpcheck_engine._base.batch import Batch
 
-_RECORDS_READ, _RECORDS_CHECKED, _SHAPES_TRIED = 32, 5, 3
+_RECORDS_CHECKED, _SHAPES_TRIED = 5, 3
 _FIX = (
     "make_private never changes the model. Where a layer is the cause, as BatchNorm is, "
     "`dpcheck.fix(model, batch, loss_fn, optimizer=optimizer)` rewrites it."
 )
 
 
+@with_hints
 def make_private(
     model: torch.nn.Module,
     optimizer: torch.optim.Optimizer,
@@ -33,7 +35,19 @@ def make_private(
     *,
     batch_size: int,
     max_grad_norm: float | Mapping[str, float],
-    **options: Any,
+    noise_multiplier: float | None = None,
+    target_epsilon: float | None = None,
+    target_delta: float | None = None,
+    epochs: float | None = None,
+    steps: int | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    collate_is_per_sample: bool = False,
+    max_physical_batch_size: int | None = None,
+    num_workers: int = 0,
+    public_record: Any = None,
+    host_noise: bool = False,
+    path: Literal["vectorised", "loop"] = "vectorised",
+    seed: int | None = None,
 ) -> PrivateTraining:
     """Check the model for the bundled engine, and return the object that trains it with DP-SGD.
 
@@ -47,8 +61,6 @@ def make_private(
         loss_fn: Returns one number for `(model, batch)`.
         batch_size: The expected size of each Poisson sample, over all ranks.
         max_grad_norm: One bound on a sample's gradient, or bounds by parameter or module name.
-
-    Keyword Args:
         noise_multiplier: The noise's standard deviation, in bounds.
         target_epsilon: Instead of that: the noise is chosen to spend this, and no step may pass it.
         target_delta: The delta of the target, of the progress bar and of a bare `epsilon()`.
@@ -61,6 +73,7 @@ def make_private(
         public_record: A public or made-up record. Its shapes, and not the first record's, are then those
             of the synthetic batch on which the penalty is computed.
         host_noise: Draw a GPU's noise from the secure stream too, and not from the device's generator.
+        path: "loop" runs each sample alone by plain autograd, and never imports the vectorised pass.
         seed: For tests. It makes noise and batches repeatable, so the run is not private.
 
     Raises:
@@ -69,14 +82,11 @@ def make_private(
     """
     __tracebackhide__ = True
     from dpcheck_engine import PrivateTraining
-    from dpcheck_engine.mechanism.ranks import Ranks
-    from dpcheck_engine.training.private_training import check_arguments
 
-    options |= {"batch_size": batch_size, "max_grad_norm": max_grad_norm}
-    with Ranks(model).together("checking the model"):
-        settings, records = check_arguments(model, dataset, loss_fn, options)
-        size = max(2, min(_RECORDS_CHECKED, settings.max_physical_batch_size or _RECORDS_CHECKED))
-        report = _first_verdict(model, optimizer, loss_fn, _batches_to_check(records, size))
+    def check_first(singles: list[Any]) -> None:
+        __tracebackhide__ = True
+        size = max(2, min(_RECORDS_CHECKED, max_physical_batch_size or _RECORDS_CHECKED))
+        report = _first_verdict(model, optimizer, loss_fn, _batches_to_check(singles, size))
         if not report.ok:
             error = CheckError(report)
             error.args = (f"{report}\n\n{_FIX}",)
@@ -84,8 +94,30 @@ def make_private(
         for finding in report.findings:
             if finding.severity == "warning":
                 place = f" at {finding.file}:{finding.line}" if finding.place else ""
-                warnings.warn(f"{finding.code}{place}: {finding.message}; {finding.effect}", stacklevel=2)
-    return PrivateTraining(model, optimizer, dataset, loss_fn, **options)
+                warn(f"{finding.code}{place}: {finding.message}; {finding.effect}")
+
+    return PrivateTraining(
+        model,
+        optimizer,
+        dataset,
+        loss_fn,
+        batch_size=batch_size,
+        max_grad_norm=max_grad_norm,
+        noise_multiplier=noise_multiplier,
+        target_epsilon=target_epsilon,
+        target_delta=target_delta,
+        epochs=epochs,
+        steps=steps,
+        collate_fn=collate_fn,
+        collate_is_per_sample=collate_is_per_sample,
+        max_physical_batch_size=max_physical_batch_size,
+        num_workers=num_workers,
+        public_record=public_record,
+        host_noise=host_noise,
+        path=path,
+        seed=seed,
+        check=check_first,
+    )
 
 
 def make_federated(
@@ -110,7 +142,6 @@ def make_federated(
     __tracebackhide__ = True
     from dpcheck_engine import Federation
     from dpcheck_engine.mechanism.settings import whole
-    from dpcheck_engine.training.federation import naming
 
     if not callable(make_optimizer):
         raise TypeError(
@@ -135,26 +166,24 @@ def _first_verdict(
     model: torch.nn.Module, optimizer: torch.optim.Optimizer, loss_fn: LossFunction, batches: Iterator[Batch]
 ) -> Report:
     """Check on one batch after another, since a record that makes the loss NaN does not bar training."""
-    from dpcheck_engine.data.collation import on_device
-
     device, failures = next(model.parameters()).device, []
     for batch in batches:
         try:
-            return check(model, on_device(batch, device), loss_fn, optimizer=optimizer, engine="dpcheck")
+            return check(model, batch.on(device), loss_fn, optimizer=optimizer, engine="dpcheck")
         except CannotCheckError as failure:
             failures.append(failure)
     raise failures[0]
 
 
-def _batches_to_check(records: Records, size: int) -> Iterator[Batch]:
+def _batches_to_check(records: list[Any], size: int) -> Iterator[Batch]:
     """Yield batches of real records that have one shape, and then batches made from a single record."""
-    from dpcheck_engine.data.collation import join, row_layout
+    from dpcheck_engine._base.batch import Batch, join
 
-    singles = [records.read([index])[0] for index in records.spread(_RECORDS_READ)]
+    singles = list(map(Batch, records))
     singles = [single for single in singles if _is_finite(single)] or singles
     groups: dict[object, list[Batch]] = {}
     for single in singles:
-        groups.setdefault(row_layout(single), []).append(single)
+        groups.setdefault(single.layout(), []).append(single)
     largest = sorted(groups.values(), key=len, reverse=True)
     parts = [group[start : start + size] for group in largest for start in range(0, len(group), size)]
     yield from [join(part) for part in parts if len(part) > 1][:_SHAPES_TRIED]
@@ -173,7 +202,7 @@ def _is_finite(batch: Batch) -> bool:
 def _varied(single: Batch, amount: int) -> Batch:
     """Return a record of the same shapes, with other values that stay within the usual ranges."""
     from dpcheck.batches import map_tensors
-    from dpcheck_engine._core.batch import Batch
+    from dpcheck_engine._base.batch import Batch
 
     def vary(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.roll(amount) / (1 + amount) if tensor.is_floating_point() else tensor.roll(amount)

@@ -10,7 +10,6 @@ import pytest
 import dpcheck
 import dpcheck_engine
 from dpcheck.rules import catalogue
-from dpcheck_engine.mechanism.settings import Settings
 
 RULES = {
     "outside-use": "DP101 DP103",
@@ -36,6 +35,14 @@ RULES = {
     "no-engine": "DP781",
 }
 CHECK = "(model, batch, loss_fn, *, optimizer=None, engine='opacus', batch_first=None, loss_reduction=None)"
+PRIVACY = (
+    "batch_size, max_grad_norm, noise_multiplier=None, target_epsilon=None, target_delta=None, epochs=None, "
+    "steps=None"
+)
+OPTIONS = (
+    f"{PRIVACY}, collate_fn=None, collate_is_per_sample=False, max_physical_batch_size=None, num_workers=0, "
+    "public_record=None, host_noise=False, path='vectorised', seed=None"
+)
 
 
 def signature(function):
@@ -66,6 +73,7 @@ def test_exported_names():
     assert set(dpcheck_engine.__all__) == {
         *("clipped_gradients", "ClippedGradients", "LoopFallbackWarning", "StateLeakError"),
         *("PrivateTraining", "Federation", "BudgetExceededError", "CheckpointError"),
+        *("PrivateGradients", "Sample"),
     }
 
 
@@ -83,8 +91,14 @@ def test_rule_codes_keep_their_kinds():
         (dpcheck.watch, "(*, raise_on_error=True)"),
         (
             dpcheck.make_private,
-            "(model, optimizer, dataset, loss_fn, *, batch_size, max_grad_norm, **options)",
+            f"(model, optimizer, dataset, loss_fn, *, {OPTIONS})",
         ),
+        (dpcheck_engine.PrivateTraining, f"(model, optimizer, dataset, loss_fn, *, {OPTIONS}, check=None)"),
+        (
+            dpcheck_engine.PrivateGradients,
+            f"(model, optimizer, dataset, *, examples, {PRIVACY}, host_noise=False, path='vectorised', seed=None)",
+        ),
+        (dpcheck_engine.PrivateGradients.release, "(self, sample, batches, loss_fn)"),
         (dpcheck.make_federated, "(model, make_optimizer, datasets, loss_fn, **options)"),
         (
             dpcheck_engine.PrivateTraining.fit,
@@ -94,7 +108,7 @@ def test_rule_codes_keep_their_kinds():
         (dpcheck_engine.PrivateTraining.save, "(self, path, *, extra=None)"),
         (dpcheck_engine.PrivateTraining.load, "(self, path)"),
         (dpcheck.watch, "(*, raise_on_error=True)"),
-        (dpcheck_engine.clipped_gradients, "(model, batch, loss_fn, *, max_grad_norm)"),
+        (dpcheck_engine.clipped_gradients, "(model, batch, loss_fn, *, max_grad_norm, path='vectorised')"),
     ],
 )
 def test_signatures(function, expected):
@@ -117,31 +131,20 @@ def test_signatures(function, expected):
         (
             dpcheck_engine.PrivateTraining,
             "step fit epsilon save load model optimizer batch_size sample_rate steps_per_epoch steps "
-            "noise_multiplier max_grad_norm not_private",
+            "noise_multiplier max_grad_norm not_private gradients",
         ),
+        (
+            dpcheck_engine.PrivateGradients,
+            "draw release discard pending require epsilon state_dict load_state_dict dataset_size batch_size "
+            "sample_rate planned_steps steps noise_multiplier max_grad_norm not_private",
+        ),
+        (dpcheck_engine.Sample, "indices"),
         (dpcheck.Place, "file line column end_line end_column label"),
         (dpcheck_engine.ClippedGradients, "sums penalty norms losses non_finite path reason source"),
     ],
 )
 def test_members(kind, expected):
     assert members(kind) == set(expected.split())
-
-
-def test_training_options():
-    options = {field.name for field in dataclasses.fields(Settings)}
-    assert options == {
-        *(
-            "batch_size",
-            "max_grad_norm",
-            "noise_multiplier",
-            "target_epsilon",
-            "target_delta",
-            "epochs",
-            "steps",
-        ),
-        *("collate_fn", "collate_is_per_sample", "max_physical_batch_size", "num_workers", "public_record"),
-        *("host_noise", "seed"),
-    }
 
 
 def test_importing_and_explaining_load_no_torch():

@@ -35,7 +35,7 @@ def rate_and_steps(
     steps: int | None,
     epochs: float | None,
 ) -> tuple[float, int]:
-    from dpcheck_engine.mechanism.settings import count_steps, positive, whole
+    from dpcheck_engine._base.arguments import count_steps, positive, whole
 
     if (steps is None) == (epochs is None):
         raise ValueError("give either --steps or --epochs")
@@ -67,8 +67,8 @@ def usage_errors() -> Iterator[None]:
 @run_options
 def epsilon(noise_multiplier: float, delta: float, **run: Any) -> None:
     """Print the epsilon, rounded up, that DP-SGD with Poisson sampling spends at this delta."""
+    from dpcheck_engine._base.arguments import not_negative, probability
     from dpcheck_engine.mechanism.accounting import epsilon_of, shown
-    from dpcheck_engine.mechanism.settings import not_negative, probability
 
     with usage_errors():
         rate, steps = rate_and_steps(**run)

@@ -14,8 +14,8 @@ from dpcheck.commands.epsilon import rate_and_steps, run_options, usage_errors
 @run_options
 def noise(epsilon: float, delta: float, **run: Any) -> None:
     """Print the noise multiplier that `make_private` chooses for this target."""
+    from dpcheck_engine._base.arguments import positive, probability
     from dpcheck_engine.mechanism.accounting import noise_for
-    from dpcheck_engine.mechanism.settings import positive, probability
 
     with usage_errors():
         rate, steps = rate_and_steps(**run)

@@ -18,7 +18,7 @@ from types import ModuleType
 from dpcheck.errors import CannotCheckError
 from dpcheck.loading.failures import user_code
 from dpcheck.loading.targets import Reference
-from dpcheck.tracing.sources import claim_as_user_code
+from dpcheck_engine._base.source import claim_as_user_code
 
 _PROJECT_MARKERS = ("pyproject.toml", "setup.py", ".git")
 

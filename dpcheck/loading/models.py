@@ -23,7 +23,7 @@ from dpcheck.loading.definitions import (
 )
 from dpcheck.loading.failures import user_code
 from dpcheck.reporting.findings import Place
-from dpcheck.tracing.sources import claim_as_user_code
+from dpcheck_engine._base.source import claim_as_user_code
 
 
 @dataclass(frozen=True)

@@ -6,45 +6,15 @@ import functools
 import itertools
 import linecache
 import os
-import sysconfig
 import traceback
 from dataclasses import dataclass
 from types import CodeType, FrameType
-from typing import Literal
 
 from dpcheck.reporting.findings import Place
+from dpcheck_engine._base.source import Author, author_of
 
-Author = Literal["user", "library", "torch", "hidden"]
-
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_HIDDEN = (_PACKAGE + os.sep, _PACKAGE + "_engine" + os.sep, "<frozen ")
-_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 # What lies beyond this file's frames started the target's process, and is not the target's code.
-_ISOLATION = os.path.join(_PACKAGE, "isolation.py")
-_claimed: set[str] = set()
-
-
-def claim_as_user_code(file: str) -> None:
-    """Count `file` as the user's even if it is installed, unless it is torch's own."""
-    if author_of(file) != "torch":
-        _claimed.add(file)
-        author_of.cache_clear()
-
-
-@functools.cache
-def author_of(file: str) -> Author:
-    if file in _claimed:
-        return "user"
-    if file.startswith(_HIDDEN):
-        return "hidden"
-    parts = file.split(os.sep)
-    if parts[-2:] == ["torch", "_ops.py"]:
-        # One dispatch mode hands an op to the next through this file.
-        return "hidden"
-    for folder, package in itertools.pairwise(parts):
-        if folder in ("site-packages", "dist-packages"):
-            return "torch" if package == "torch" else "library"
-    return "hidden" if file.startswith(_STANDARD_LIBRARY) else "user"
+_ISOLATION = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "isolation.py")
 
 
 @dataclass(frozen=True, slots=True)

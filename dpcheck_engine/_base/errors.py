@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from dpcheck_engine._base.source import Source, at
 
 
 class LoopFallbackWarning(UserWarning):
@@ -10,22 +13,34 @@ class LoopFallbackWarning(UserWarning):
 
 
 class StateLeakError(RuntimeError):
-    """The model writes data into its state, where no clipping or noise protects it.
+    """The model or the loss writes data into its state, where no clipping or noise protects it.
 
     Attributes:
-        names: The parameters, buffers and attributes that were written, sorted.
+        names: The parameters, buffers, attributes and variables that were written, sorted.
+        source: The file and line of the write, or else of the loss.
     """
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self.names = tuple(sorted(names))
-        super().__init__(self.names)
+    def __init__(self, names: Iterable[str], source: Source | None = None) -> None:
+        self.names, self.source = tuple(sorted(names)), source
+        super().__init__(self.names, source)
 
     def __str__(self) -> str:
-        shown = ", ".join(f"`{name}`" for name in self.names[:5])
-        more = f" and {len(self.names) - 5} more" if len(self.names) > 5 else ""
         return (
-            f"the model writes data into {shown}{more}, where no clipping or noise protects it. "
-            "Replace or freeze the layer that does so. The model's state is unchanged."
+            f"the model or its loss writes data into {listed(self.names)}{at(self.source)}, where no "
+            "clipping or noise protects it. Remove the write, or replace or freeze the layer that makes it. "
+            "The model's state is unchanged."
+        )
+
+
+class HiddenStateError(StateLeakError):
+    """The loss has state that no snapshot reaches, so that it has no name."""
+
+    def __str__(self) -> str:
+        return (
+            f"the loss{at(self.source)} gives another result on the same synthetic batch after the records "
+            "have run. It keeps state that cannot be put back, as in a file, a library or a C extension, "
+            "and through that one record can change the others' gradients. Keep that state in a variable "
+            "or an attribute, or change it only between steps. No weight has changed."
         )
 
 
@@ -35,3 +50,18 @@ class BudgetExceededError(RuntimeError):
 
 class CheckpointError(ValueError):
     """A checkpoint is damaged, does not fit this run, or could not be read back. Nothing was changed."""
+
+
+def listed(names: Iterable[str]) -> str:
+    ordered = sorted(set(names))
+    more = f" and {len(ordered) - 5} more" if len(ordered) > 5 else ""
+    return ", ".join(f"`{name}`" for name in ordered[:5]) + more
+
+
+@contextlib.contextmanager
+def naming(owner: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"Raised for the owner {owner!r}.")
+        raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import DispatchKey, DispatchKeySet, _functorch
 from torch.autograd.graph import _engine_run_backward
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 DYNAMO = "torch._dynamo"
@@ -29,6 +31,11 @@ _UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_wit
 _SWITCHES = {"dropout_p", "dropout", "train", "training"}
 # Where the state of a host generator keeps the Mersenne Twister's 624 words, each padded to 8 bytes.
 TWISTER = slice(24, 24 + 624 * 8)
+_MODE_FLAGS = (
+    "_is_in_torch_dispatch_mode",
+    "_is_in_non_infra_torch_dispatch_mode",
+    "_is_in_any_mode_without_ignore_compile_internals",
+)
 _BATCHING_KEYS = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "FuncTorchVmapMode")
 _VMAP_NEEDS = (
     DispatchKeySet(DispatchKey.FuncTorchDynamicLayerFrontMode)
@@ -64,6 +71,7 @@ class OpFacts:
     takes_out: bool = False
     pointwise: bool = False
     random: bool = False
+    reads_values: bool = False
     switches: tuple[tuple[int, str, Any], ...] = ()
     batchable: bool = False
 
@@ -84,6 +92,9 @@ def facts_of(op: Any) -> OpFacts:
         # `equal` is tagged as pointwise, and gives one answer for all elements.
         pointwise=torch.Tag.pointwise in op.tags and torch.Tag.data_dependent_output not in op.tags,
         random=torch.Tag.nondeterministic_seeded in op.tags,
+        reads_values=not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(
+            op.tags
+        ),
         switches=tuple((i, a.name, a.default_value) for i, a in enumerate(arguments) if a.name in _SWITCHES),
         batchable=torch._C._dispatch_has_kernel(op.name())
         and any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in _BATCHING_KEYS),
@@ -123,6 +134,11 @@ def seed_fully(generator: torch.Generator, digest: Callable[[int], bytes]) -> No
         generator.set_state(state)
 
 
+def bytes_of(state: Tensor) -> bytes:
+    """Return a generator's state as bytes, with no need of NumPy."""
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
+
+
 def onednn_is_exact() -> bool:
     """Tell whether oneDNN is switched on, and computes float32 products in float32."""
     backend: Any = torch.backends.mkldnn
@@ -142,6 +158,28 @@ def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any
     if getattr(op, "overloadpacket", None) in _BATCH_NORMS:
         return list(args[3:5]) if args[5] else []
     return [args[i] if i < len(args) else kwargs.get(name) for i, name in facts_of(op).writes]
+
+
+def is_borrowed(tensor: Tensor) -> bool:
+    """Tell whether a tensor's memory belongs to something else, as to a NumPy array."""
+    return tensor.layout == torch.strided and not tensor.untyped_storage().resizable()
+
+
+@contextlib.contextmanager
+def modes_kept() -> Iterator[None]:
+    """Leave the modes that a block entered, even where an interrupt has cut their own exit short."""
+    dispatch, function = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
+    flags = {name: getattr(_python_dispatch, name) for name in _MODE_FLAGS}
+    try:
+        yield
+    except BaseException:
+        while torch._C._len_torch_dispatch_stack() > dispatch:
+            _python_dispatch._pop_mode()
+        while torch._C._len_torch_function_stack() > function:
+            torch._C._pop_torch_function_stack()
+        vars(_python_dispatch).update(flags)
+        _python_dispatch.set_is_in_mode_without_ignore_compile_internals(flags[_MODE_FLAGS[-1]])
+        raise
 
 
 def memory_of(tensor: Tensor) -> int:

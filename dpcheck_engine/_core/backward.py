@@ -83,33 +83,19 @@ def gradients(
     return found
 
 
-def graph_outline(loss: Tensor) -> list[Any]:
-    """Return a value that is equal for losses whose autograd graphs have the same nodes and edges."""
-    graph = _graph([loss])
-    places = {node: place for place, node in enumerate(graph)}
-    nodes = [(type(node), [places.get(each) for each in following]) for node, following in graph.items()]
-    return [loss.requires_grad, *nodes]
-
-
 def _survey(outputs: Sequence[Tensor]) -> tuple[list[Any], list[Tensor]]:
     """Return the graph's nodes of custom Functions, and its leaves."""
-    custom, leaves = [], []
-    for node in _graph(outputs):
+    custom, leaves, seen = [], [], set()
+    pending: list[Any] = [output.grad_fn for output in outputs]
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        pending += [following for following, _ in node.next_functions]
         kind = type(node).__name__
         if isinstance(node, BackwardCFunction) or kind == "CppFunction":
             custom.append(node)
         elif kind == "AccumulateGrad":
             leaves.append(node.variable)
     return custom, leaves
-
-
-def _graph(outputs: Sequence[Tensor]) -> dict[Any, list[Any]]:
-    """Return each autograd node behind the outputs, with the nodes that it hands gradients to."""
-    pending: list[Any] = [output.grad_fn for output in outputs]
-    graph: dict[Any, list[Any]] = {}
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in graph:
-            graph[node] = [following for following, _ in node.next_functions]
-            pending += graph[node]
-    return graph

@@ -1,49 +1,117 @@
-"""What stays the same for every pass of one call."""
+"""What stays the same for every pass of one call, and the isolation of each pass."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dpcheck_engine._base import internals
-from dpcheck_engine._base.snapshot import State
+from dpcheck_engine._base.errors import listed
+from dpcheck_engine._base.reach import Reach
+from dpcheck_engine._base.snapshot import Slot, Snapshot, Write
 from dpcheck_engine._core.backward import checked_loss, grads_set_aside, hooks_set_aside
 from dpcheck_engine._core.bounds import trainable
-from dpcheck_engine._core.randomness import Draws
-from dpcheck_engine._fast.memory import Blocks
+from dpcheck_engine._core.generators import secretly_seeded
+from dpcheck_engine._core.holding import held_still
+from dpcheck_engine._core.randomness import Randomness
 
 LossFn = Callable[[Any, Any], Tensor]
 
 
+class Leak(Exception):
+    """Data was written into these slots. Each of `batches` makes a batch on which that may be seen."""
+
+    def __init__(self, slots: Iterable[Slot], *batches: Callable[[], Any]) -> None:
+        self.slots, self.batches = set(slots), batches
+
+
 class Problem:
-    def __init__(self, model: nn.Module, loss_fn: LossFn, blocks: Blocks) -> None:
-        if not callable(loss_fn):
-            raise TypeError(f"loss_fn must be callable as loss_fn(model, batch), not {loss_fn!r}")
+    """A model and a loss, in the one state from which every pass starts.
+
+    Attributes:
+        unfrozen: The names of the frozen tensors that a pass left trainable.
+    """
+
+    def __init__(self, model: nn.Module, loss_fn: LossFn, state: Snapshot) -> None:
+        self.model, self.loss_fn, self.state = model, loss_fn, state
+        self.parameters = trainable(model)
+        self.randomness = Randomness(state.devices, state.reach.generators)
+        self.unfrozen: set[str] = set()
+        self._frozen = [saved for saved in state.tensors if not saved.requires_grad]
+        self._written_by_reading: dict[Slot, Write] = {}
+
+    @classmethod
+    @contextlib.contextmanager
+    def of(cls, model: nn.Module, loss_fn: LossFn, key: bytes | None) -> Iterator[Problem]:
+        """With a `key`, all random numbers come from it, and the user's generators are left alone."""
+        check_loss_fn(loss_fn)
         if torch.is_inference_mode_enabled():
             raise RuntimeError("gradients cannot be computed under torch.inference_mode()")
-        self.model, self.loss_fn, self.blocks = model, loss_fn, blocks
-        self.parameters = trainable(model)
-        self.state = State(model, loss_fn)
-        self.draws = Draws(self.state.devices, self.state.generators)
+        reach = Reach(model, loss_fn)
+        with held_still(reach) as locked, internals.modes_kept():
+            state = Snapshot(reach)
+            with secretly_seeded(key, state.devices, reach.generators) if key else contextlib.nullcontext():
+                problem = cls(model, loss_fn, state)
+                try:
+                    yield problem
+                except BaseException as error:
+                    state.restore()  # An interrupt may have cut a pass's own restoring short.
+                    if locked and "read-only" in str(error):
+                        error.add_note(f"{listed(locked)}: an array this large cannot be written in a step.")
+                    raise
+                finally:
+                    problem._apply_reading()
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
-        """Run a pass that leaves no trace on the model, however it ends."""
+        """Run a pass that leaves no trace, however it ends."""
         parameters = self.parameters.values()
         try:
-            with torch.enable_grad(), _op_by_op(), grads_set_aside(parameters), hooks_set_aside(parameters):
+            with (
+                torch.enable_grad(),
+                _op_by_op(),
+                grads_set_aside(parameters),
+                hooks_set_aside(parameters),
+                internals.modes_kept(),
+            ):
                 yield
         finally:
+            self.unfrozen.update(
+                s.slot.name for s in self._frozen if s.tensor.requires_grad and s.tensor.is_leaf
+            )
             self.state.restore()
             torch.clear_autocast_cache()
 
     def loss(self, batch: Any) -> Tensor:
         return checked_loss(self.loss_fn(self.model, batch))
+
+    def read(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """Yield the batches. What a dataset writes while it is read is kept, and hidden from the passes."""
+        source, end = iter(batches), object()
+        while True:
+            self._apply_reading()
+            batch = next(source, end)
+            if writes := self.state.changes():
+                self._written_by_reading = writes
+                self.state.restore()
+            if batch is end:
+                return
+            yield batch
+
+    def _apply_reading(self) -> None:
+        writes, self._written_by_reading = self._written_by_reading, {}
+        for write in writes.values():
+            write.apply()
+
+
+def check_loss_fn(loss_fn: Any) -> None:
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be callable as loss_fn(model, batch), not {loss_fn!r}")
 
 
 @contextlib.contextmanager

@@ -12,9 +12,6 @@ import contextlib
 import hashlib
 import itertools
 import math
-import pickle
-import random
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,6 +21,7 @@ from torch import Tensor
 from dpcheck_engine._base import internals
 from dpcheck_engine._base.internals import aten
 from dpcheck_engine._base.nested import tensors_in
+from dpcheck_engine._core import generators
 
 _FILLS = {aten.bernoulli_.float, aten.uniform_.default, aten.normal_.default}
 _FACTORIES = {aten.rand.default: aten.uniform_, aten.randn.default: aten.normal_}
@@ -33,7 +31,7 @@ _HOST_BLOCK, _DEVICE_BLOCK = 1 << 15, 1 << 22
 _HOST = torch.device("cpu")
 
 
-class Draws:
+class Randomness:
     """The random numbers of one call.
 
     Python's and NumPy's generators, and any that the loss passes to an op, cannot give each sample
@@ -41,27 +39,30 @@ class Draws:
     """
 
     def __init__(self, devices: set[torch.device], held: Sequence[Any]) -> None:
-        self._defaults = {d: internals.default_generator(d) for d in {_HOST, *devices} if d.type != "meta"}
-        numpy = sys.modules.get("numpy")
-        self._shared = [
-            _Shared(generator) for generator in (random, *([numpy.random] if numpy else ()), *held)
-        ]
+        self._defaults = generators.default_generators(devices)
+        defaults = set(map(internals.identity, self._defaults))
+        own = [g for g in held if not isinstance(g, torch.Generator) or internals.identity(g) not in defaults]
+        self._shared = [_Shared(generator) for generator in (*generators.global_generators(), *own)]
         self._given: dict[int, tuple[torch.Generator, Tensor]] = {}
-        self._secret: list[int] = []
+        self._secret = [0, *_seeds(torch.default_generator.clone_state())]
+        self._template_secret = self._secret[1:]
         self._used = False
         self._size = 0
         self._samples: Sequence[int] = ()
         self._counts: dict[int, int] = {}
 
+    @property
+    def is_shared_used(self) -> bool:
+        return any(shared.used for shared in self._shared)
+
     def next_batch(self, size: int) -> None:
         self._size = size
-        self._secret = self._secret or [0, *_seeds(self._defaults[_HOST].clone_state())]
         self._secret[0] += 1  # Positions start again in each physical batch.
 
     @contextlib.contextmanager
     def of_samples(self, samples: Sequence[int]) -> Iterator[None]:
         self._samples, self._counts = samples, {}
-        with self._seeded(self._token(0)):
+        with self._seeded(self._token(0), is_probe=False):
             start = torch.get_rng_state()
             try:
                 yield
@@ -69,20 +70,21 @@ class Draws:
                 self._used |= not torch.equal(start, torch.get_rng_state())
 
     @contextlib.contextmanager
-    def of_template(self, seed: int) -> Iterator[None]:
+    def of_template(self, variant: int) -> Iterator[None]:
+        """Each variant has the same numbers throughout a call, and others in the next call."""
         self._samples, self._counts = (), {}
-        with self._seeded(seed):
-            for shared in self._shared if seed else ():
-                shared.seed(seed)
+        with self._seeded(_seed(self._template_secret, variant), is_probe=bool(variant)):
+            for index, shared in enumerate(self._shared if variant else ()):
+                generators.seed(shared.generator, variant, index)
             yield
 
-    def finish(self) -> None:
+    def finish(self, *, keeps_a_draw: bool) -> None:
         """Move on the generators that were used, by an amount that does not show how they were used."""
-        if self._used:
-            _seeds(self._defaults[_HOST])
+        if self._used or keeps_a_draw:
+            _seeds(torch.default_generator)
         for shared in self._shared:
             if shared.used:
-                shared.seed(_seed(shared.get()))
+                generators.seed(shared.generator, generators.state_of(shared.generator))
         for generator, _ in self._given.values():
             generator.manual_seed(_seeds(generator)[0])
 
@@ -107,57 +109,29 @@ class Draws:
         return token
 
     @contextlib.contextmanager
-    def _seeded(self, seed: int) -> Iterator[None]:
-        saved = [(generator, generator.get_state()) for generator in self._defaults.values()]
-        outside = [(shared, shared.get()) for shared in self._shared]
+    def _seeded(self, seed: int, *, is_probe: bool) -> Iterator[None]:
+        saved = [(generator, generator.get_state()) for generator in self._defaults]
+        outside = [(shared, generators.state_of(shared.generator)) for shared in self._shared]
         try:
             for generator, _ in saved:
                 generator.manual_seed(seed)
             for shared, before in outside:
                 if before != shared.start:
-                    shared.set(shared.start)
+                    generators.set_state(shared.generator, shared.start)
             yield
         finally:
             for generator, state in (*self._given.values(), *saved):
                 generator.set_state(state)
             for shared, before in outside:
-                if (end := shared.get()) != before:
-                    shared.set(before)
-                # The probe with another seed moves them whether or not the loss draws.
-                shared.used |= end != shared.start and (bool(self._samples) or not seed)
+                if (end := generators.state_of(shared.generator)) != before:
+                    generators.set_state(shared.generator, before)
+                # A probe with another seed moves them whether or not the loss draws.
+                shared.used |= end != shared.start and not is_probe
 
 
 class _Shared:
-    """One of Python's or NumPy's generators, or the module that stands for the global one."""
-
     def __init__(self, generator: Any) -> None:
-        self._generator = generator
-        self.start, self.used = self.get(), False
-
-    def get(self) -> Any:
-        own = self._generator
-        if hasattr(own, "getstate"):
-            return own.getstate()
-        # As bytes, because the arrays in it cannot be compared with `==`.
-        return pickle.dumps(own.get_state(legacy=False) if hasattr(own, "seed") else own.bit_generator.state)
-
-    def set(self, state: Any) -> None:
-        own = self._generator
-        if hasattr(own, "getstate"):
-            own.setstate(state)
-        elif hasattr(own, "seed"):
-            own.set_state(pickle.loads(state))
-        else:
-            own.bit_generator.state = pickle.loads(state)
-
-    def seed(self, seed: int) -> None:
-        own = self._generator
-        if hasattr(own, "getstate"):
-            own.seed(seed)
-        else:
-            numpy = sys.modules["numpy"]
-            kind = getattr(numpy.random, pickle.loads(self.start)["bit_generator"])
-            self.set(pickle.dumps(kind(seed).state))
+        self.generator, self.start, self.used = generator, generators.state_of(generator), False
 
 
 class Draw:
@@ -213,7 +187,7 @@ class Draw:
                 self._generator.manual_seed(_seed(key))
             else:
                 # A seed that could be guessed would show how one more record shifts the block's others.
-                internals.seed_fully(self._generator, hashlib.shake_128(repr(key).encode()).digest)
+                generators.seed(self._generator, key)
             if len(places) == width and target.is_contiguous():
                 op(target, *args, **kwargs)
             else:
@@ -231,10 +205,3 @@ def _seed(*key: Any) -> int:
 
 def _seeds(generator: torch.Generator) -> list[int]:
     return torch.randint(1 << 62, (4,), generator=generator, device=generator.device).tolist()
-
-
-def is_shared_generator(value: Any) -> bool:
-    if isinstance(value, random.Random):
-        return not isinstance(value, random.SystemRandom)
-    numpy = sys.modules.get("numpy.random")
-    return numpy is not None and isinstance(value, (numpy.Generator, numpy.RandomState))

@@ -1,18 +1,19 @@
-"""Follows data through a pass on one sample, and guards the model's state while it runs."""
+"""Follows data through a pass on one sample, and guards the state while it runs."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from dpcheck_engine._base import internals
 from dpcheck_engine._base.internals import aten
 from dpcheck_engine._base.nested import map_tensors, tensors_in
-from dpcheck_engine._base.snapshot import State, tensors_held
-from dpcheck_engine._core.randomness import Draws
-from dpcheck_engine._penalty.ranges import check_ranges
+from dpcheck_engine._base.snapshot import Slot, Snapshot, Write
+from dpcheck_engine._base.values import tensors_held
+from dpcheck_engine._core.randomness import Randomness
+from dpcheck_engine._core.ranges import check_ranges
 
 FREE, MAYBE, DATA = 0, 1, 2
 
@@ -23,56 +24,79 @@ SHAPE_ONLY = {
 _FILLED_FROM_PYTHON = {aten.lift_fresh, aten.empty, aten.zeros, aten.ones, aten.full}
 
 
-class Taint(internals.DispatchMode):
-    """Marks the memory of every tensor that is computed from the sample.
+class Marks(Protocol):
+    """Knows which tensors of a pass hold data, and guards the state while it runs."""
 
-    Data that passes through Python values loses its mark, so the guarantee never rests on this:
-    it decides only what is refused, and which terms are worth testing as a penalty.
+    leaks: set[Slot]
+    following: bool
+    reads_state: bool
+
+    def level(self, tensor: Tensor) -> int: ...
+
+    def protect(self, tensor: Tensor) -> list[Slot]: ...
+
+
+class Taint(internals.DispatchMode):
+    """Has the snapshot save memory that is about to be written, and marks what is computed from the sample.
+
+    Data that passes through Python values loses its mark, so the guarantee never rests on the marks:
+    they decide only what is refused, and which terms are worth testing as a penalty.
 
     Attributes:
-        leaks: The names of the state into which marked data was written in place.
+        leaks: The slots into which marked data was written in place.
         following: Whether marks still spread. The state is guarded either way.
-        raised: Whether an op has raised, which the loss may have caught.
+        reads_state: Whether tensors that hold no data could decide what the pass does or leaves behind.
     """
 
-    def __init__(self, state: State, draws: Draws, fields: Sequence[Any], *, synthetic: bool) -> None:
+    def __init__(
+        self, state: Snapshot, randomness: Randomness, fields: Sequence[Any], *, synthetic: bool = False
+    ) -> None:
         super().__init__()
-        self.state, self._draws = state, draws
-        self.leaks: set[str] = set()
-        self.following = True
-        self.raised = False
-        self._synthetic = synthetic
+        self._state, self._randomness, self._synthetic = state, randomness, synthetic
+        self.leaks: set[Slot] = set()
+        self.following, self.reads_state = True, False
         self._python_fields = not all(isinstance(field, Tensor) for field in fields)
         # Holding each tensor keeps its address from being given to another.
         self._marks: dict[int, tuple[int, Tensor]] = {}
         self._mark([field for field in fields if isinstance(field, Tensor)], DATA)
+        # These need no holding: memory from before the pass cannot have an address that was given in it.
+        self._made_here = set(self._marks)
 
     def level(self, tensor: Tensor) -> int:
         return self._marks.get(internals.memory_of(tensor), (FREE,))[0]
 
-    def holds_data(self, value: Any) -> bool:
-        return any(self.level(tensor) == DATA for tensor in tensors_held(value))
+    def protect(self, tensor: Tensor) -> list[Slot]:
+        made_here = internals.memory_of(tensor) in self._made_here
+        self.reads_state |= not made_here
+        return self._state.protect(tensor, made_here=made_here)
+
+    def leaked(self, writes: Mapping[Slot, Write]) -> set[Slot]:
+        """Return every slot that now holds marked data."""
+        values = {slot: write.value for slot, write in writes.items()}
+        # A write holds a copy of a tensor whose `.data` was assigned, and a copy has no mark.
+        values |= {s.slot: s.tensor for s in self._state.tensors if s.slot in writes} if writes else {}
+        return self.leaks | {s for s, value in values.items() if DATA in map(self.level, tensors_held(value))}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with internals.no_function_modes():
-            kind = getattr(func, "overloadpacket", None)
+            kind, facts = getattr(func, "overloadpacket", None), internals.facts_of(func)
             level = FREE
             if self.following and kind not in SHAPE_ONLY:
                 level = max(map(self.level, tensors_in(args, kwargs)), default=FREE)
+            self.reads_state |= facts.reads_values and level != DATA
             written = tensors_in(internals.written_by(func, args, kwargs))
-            names = [name for tensor in written for name in self.state.protect(tensor)]
+            slots = [slot for tensor in written for slot in self.protect(tensor)]
             if kind is aten._fused_moving_avg_obs_fq_helper and not args[1].any():
-                written, names = [], []  # With its observer off, it writes nothing that the input decides.
+                written, slots = [], []  # With its observer off, it writes nothing that the input decides.
             if level == DATA:
-                self.leaks.update(names)
-            try:
-                if self._synthetic:
-                    check_ranges(kind, args)
-                result = self._call(func, args, kwargs)
-            except Exception:
-                self.raised = True
-                raise
+                self.leaks.update(slots)
+            if self._synthetic:
+                check_ranges(kind, args)
+            result = self._call(func, args, kwargs)
+            if not facts.writes and (not facts.view or kind is aten.lift_fresh):
+                made = (tensor for tensor in tensors_in(result) if not internals.is_borrowed(tensor))
+                self._made_here.update(map(internals.memory_of, made))
             if self.following and self._python_fields and kind in _FILLED_FROM_PYTHON and result.ndim:
                 level = max(level, MAYBE)
             if level:
@@ -80,7 +104,7 @@ class Taint(internals.DispatchMode):
             return result
 
     def _call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not internals.draws(op, args, kwargs) or (draw := self._draws.begin(args, kwargs)) is None:
+        if not internals.draws(op, args, kwargs) or (draw := self._randomness.begin(args, kwargs)) is None:
             return op(*args, **kwargs)
         with draw:
             rows = draw.together(op, args, kwargs, args[0][None] if isinstance(args[0], Tensor) else None)

@@ -8,18 +8,18 @@ leaf, so the shadow's gradient is each term's coefficient, whatever the data is.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from dpcheck_engine._base import internals
 from dpcheck_engine._base.nested import map_tensors, tensors_in
-from dpcheck_engine._base.snapshot import State
 from dpcheck_engine._core import eager
 from dpcheck_engine._core.backward import gradients
-from dpcheck_engine._core.taint import DATA
+from dpcheck_engine._core.taint import DATA, Marks
 
 _SUMS = {"add", "radd", "iadd", "sub", "rsub", "isub", "subtract", "setitem"}
 _SUMS |= {"stack", "hstack", "cat", "concat", "concatenate"}
@@ -36,16 +36,6 @@ class Term(NamedTuple):
 
     def contribution(self) -> Tensor:
         return (self.value.detach() * self.coefficient).sum()
-
-
-class Marks(Protocol):
-    """Knows which tensors of a pass hold data."""
-
-    state: State
-    leaks: set[str]
-    following: bool
-
-    def level(self, tensor: Tensor) -> int: ...
 
 
 def split_gradients(
@@ -93,12 +83,17 @@ class Terms(TorchFunctionMode):
         return result
 
     def _guard_state(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
-        state = self._taint.state
+        taint = self._taint
         if name in ("numpy", "__array__"):
-            state.protect(args[0])
-        elif func is F.batch_norm and kwargs["training"] and self._taint.level(args[0]) == DATA:
+            with internals.no_dispatch_modes():
+                taint.protect(args[0])
+        if name in ("numpy", "__array__", "tolist"):
+            taint.reads_state |= taint.level(args[0]) != DATA
+        elif func is F.batch_norm and kwargs["training"]:
             # It may reject a batch of one before it writes, which would hide the real fault.
-            self._taint.leaks.update(n for tensor in tensors_in(args[1:3]) for n in state.protect(tensor))
+            with internals.no_dispatch_modes():
+                slots = [slot for tensor in tensors_in(args[1:3]) for slot in taint.protect(tensor)]
+            taint.leaks.update(slots if taint.level(args[0]) == DATA else ())
 
     def _shadow(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         if name in _SUMS:

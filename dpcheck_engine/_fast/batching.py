@@ -15,8 +15,8 @@ from torch import Tensor
 from dpcheck_engine._base import internals
 from dpcheck_engine._base.internals import aten
 from dpcheck_engine._base.nested import map_tensors, tensors_in
-from dpcheck_engine._base.snapshot import State
-from dpcheck_engine._core.randomness import Draw, Draws, given_generator
+from dpcheck_engine._base.snapshot import Slot, Snapshot
+from dpcheck_engine._core.randomness import Draw, Randomness, given_generator
 from dpcheck_engine._core.taint import DATA, FREE
 from dpcheck_engine._fast.per_sample import Deferred, Group, PerSample, summary
 from dpcheck_engine._fast.rules import run_op
@@ -29,11 +29,13 @@ _NO_STORAGE = torch.UntypedStorage()
 class Batching(internals.DispatchMode):
     """Also serves as the `Marks` of its pass: a tensor holds data where it differs between samples."""
 
-    def __init__(self, group: Group, state: State, draws: Draws) -> None:
+    def __init__(self, group: Group, state: Snapshot, randomness: Randomness) -> None:
         super().__init__()
-        self.group, self.state, self._draws = group, state, draws
-        self.leaks: set[str] = set()
-        self.following = True
+        self.group, self.state, self._randomness = group, state, randomness
+        self.leaks: set[Slot] = set()
+        self.following, self.reads_state = True, False
+        # Memory from before the pass that it has written, and that is put back when it ends.
+        self.to_restore: weakref.WeakSet[Any] = weakref.WeakSet()
         self._made_here: weakref.WeakSet[Any] = weakref.WeakSet()
         # Plain tensors into which data was written in place, with the memory that stands in for theirs.
         self._promoted: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
@@ -55,6 +57,15 @@ class Batching(internals.DispatchMode):
         with internals.no_function_modes():
             return DATA if self._promoted and _storage(tensor) in self._promoted else FREE
 
+    def protect(self, tensor: Tensor) -> list[Slot]:
+        if isinstance(tensor, PerSample):
+            return []
+        storage = _storage(tensor)
+        made_here = storage in self._made_here and storage is not _NO_STORAGE and storage.resizable()
+        if not made_here:
+            self.to_restore.add(storage)
+        return self.state.protect(tensor, made_here=made_here)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with internals.no_function_modes():
             return self._run(func, args, kwargs or {})
@@ -65,7 +76,7 @@ class Batching(internals.DispatchMode):
         for tensor in tensors_in(*args, *kwargs.values()):
             varies |= isinstance(self.resolve(tensor), PerSample)
         if facts.random and internals.draws(op, args, kwargs):
-            draw = self._draws.begin(args, kwargs)
+            draw = self._randomness.begin(args, kwargs)
             if draw is None and (varies or given_generator(args, kwargs) is None):
                 self.group.stop(f"{op} draws from a generator that the loss has seeded or chosen")
             varies = draw is not None
@@ -87,7 +98,7 @@ class Batching(internals.DispatchMode):
             result = self._draw(draw, op, args, kwargs) if draw else run_op(self.group, op, args, kwargs)
         except Exception as error:
             # One sample may be the cause, and a handler in the loss would then run for all of them.
-            self.group.stop(f"{op} raises {summary(error)}")
+            self.group.halve(f"{op} raises {summary(error)}")
         return given[0] if facts.writes and isinstance(result, Tensor) and facts.writes[0][0] == 0 else result
 
     def _draw(self, draw: Draw, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -109,7 +120,7 @@ class Batching(internals.DispatchMode):
         if isinstance(tensor, PerSample):
             return
         if not varies:
-            self.state.protect(tensor)
+            self.protect(tensor)
             return
         storage = _storage(tensor)
         if storage not in self._made_here or storage is _NO_STORAGE or not storage.resizable():

@@ -29,14 +29,7 @@ class Functions(TorchFunctionMode):
         self._batching = batching
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            return self._call(func, args, kwargs or {})
-        except Exception:
-            # A plain tensor might not have raised, and the loss may catch this.
-            self._batching.group.may_branch = True
-            raise
-
-    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        kwargs = kwargs or {}
         if func not in _SPECIAL:
             return eager.call(func, args, kwargs)
         if func in _RECURRENT:
@@ -54,5 +47,5 @@ class Functions(TorchFunctionMode):
                 what = "assigning `.data`" if func == _SET_DATA else f"`{func.__name__}`"
                 self._batching.group.stop(f"{what} needs the memory of a tensor that depends on the sample")
             if func in (Tensor.numpy, Tensor.__array__):
-                self._batching.state.protect(args[0])
+                self._batching.protect(args[0])
         return func(*args, **kwargs)

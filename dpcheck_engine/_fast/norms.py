@@ -3,53 +3,25 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from dpcheck_engine._core.clipping import SLACK, row_norms, row_squares
 from dpcheck_engine._fast.parts import Dense, Part, Product, Rows, chunks
-
-# A long sum of squares loses digits, so squares are summed in blocks of this length.
-_BLOCK = 256
-# In units of the dtype's epsilon: covers a blocked sum of squares, the clip factor and its product.
-_SLACK = 16
-
-
-def sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
-def working_dtype(like: Tensor) -> torch.dtype:
-    """Return a dtype in which matrix products on this device keep float32's precision or more."""
-    backend: Any = torch.backends.cuda if like.is_cuda else torch.backends.mkldnn
-    exact = backend.matmul.fp32_precision in ("none", "ieee")
-    return torch.promote_types(like.dtype, torch.float32 if exact else torch.float64)
 
 
 def squared_norms(parts: list[Part], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Return each sample's squared norm and its error, for a parameter's settled parts."""
-    first, info = parts[0], torch.finfo(dtype)
-    if isinstance(first, Product):
-        rows = parts[1] if len(parts) > 1 else None
-        assert rows is None or isinstance(rows, Rows)
-        squares, error = _of_product(first, rows, dtype)
-    else:
+    first = parts[0]
+    if not isinstance(first, Product):
         flat = first.in_memory_order()[0] if isinstance(first, Dense) else first.tensors()[0].flatten(1)
-        squares = _of_rows(flat, dtype)
-        error = torch.full_like(squares, flat.shape[1] * info.tiny)
-    return squares, error.add_(squares.abs(), alpha=_SLACK * info.eps)
-
-
-def _of_rows(rows: Tensor, dtype: torch.dtype) -> Tensor:
-    length = rows.shape[1]
-    if length <= _BLOCK:
-        return vector_norm(rows, dim=1, dtype=dtype).square_()
-    whole = length // _BLOCK * _BLOCK
-    blocks = (rows if whole == length else rows[:, :whole]).view(rows.shape[0], -1, _BLOCK)
-    squares = vector_norm(blocks, dim=2, dtype=dtype).square_().sum(1)
-    return squares if whole == length else squares.add_(_of_rows(rows[:, whole:], dtype))
+        return row_norms(flat, dtype)
+    rows = parts[1] if len(parts) > 1 else None
+    assert rows is None or isinstance(rows, Rows)
+    squares, error = _of_product(first, rows, dtype)
+    return squares, error.add_(squares.abs(), alpha=SLACK * torch.finfo(dtype).eps)
 
 
 def _of_product(product: Product, rows: Rows | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -74,7 +46,7 @@ def _of_product(product: Product, rows: Rows | None, dtype: torch.dtype) -> tupl
 def _of_factors(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     info, height, width = torch.finfo(left.dtype), left.shape[2], right.shape[2]
     if left.shape[1] == 1:
-        a, b = _of_rows(left[:, 0], left.dtype), _of_rows(right[:, 0], left.dtype)
+        a, b = row_squares(left[:, 0], left.dtype), row_squares(right[:, 0], left.dtype)
         return a * b, (a * info.tiny) * width + (b * info.tiny) * height
     return _of_grams(left @ left.mT, right @ right.mT, height, width)
 
@@ -94,12 +66,12 @@ def _of_grams(a: Tensor, b: Tensor, height: int, width: int) -> tuple[Tensor, Te
 def _with_rows(left: Tensor, right: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
     """Return what an embedding adds to a product on the same table: its own norm, and the cross term."""
     info = torch.finfo(left.dtype)
-    own = _of_rows(rows.values.flatten(1), left.dtype)
+    own = row_squares(rows.values.flatten(1), left.dtype)
     picked = left.gather(2, rows.indices[:, None, :].expand(-1, left.shape[1], -1))
     cross = (picked * (right @ rows.values.mT)).sum((1, 2))
     lengths = vector_norm(right, dim=2)[:, :, None] * vector_norm(rows.values, dim=2)[:, None, :]
     error = 2 * _dot_error(right.shape[2], info) * (picked.abs_() * lengths).sum((1, 2))
-    return own + 2 * cross, error + _SLACK * info.eps * own
+    return own + 2 * cross, error + SLACK * info.eps * own
 
 
 def _dot_error(length: int, info: torch.finfo) -> float:

@@ -14,17 +14,29 @@ import torch
 from torch import Tensor
 
 from dpcheck_engine._base import internals
-from dpcheck_engine._base.nested import tensors_in
 from dpcheck_engine._fast.memory import Blocks
 from dpcheck_engine._fast.parts import Part, written_out
 
 
 class Stop(BaseException):
-    """Ends a vectorised pass. It is no `Exception`, so that a loss's own handlers let it by."""
+    """Ends a vectorised pass. It is no `Exception`, so that a loss's own handlers let it by.
 
-    def __init__(self, cause: str, groups: list[list[int]] | None = None) -> None:
+    Attributes:
+        groups: The positions of the samples that can try again together. None where each sample's own pass
+            would stop here too.
+        is_branch: Whether the samples differ in a value, where the other reason to part them is an error.
+        is_continuous: Whether that value is a real number which few of them share.
+    """
+
+    def __init__(
+        self,
+        cause: str,
+        groups: list[list[int]] | None = None,
+        is_branch: bool = False,
+        is_continuous: bool = False,
+    ) -> None:
         super().__init__(cause)
-        self.groups = groups
+        self.groups, self.is_branch, self.is_continuous = groups, is_branch, is_continuous
 
 
 def summary(error: BaseException) -> str:
@@ -40,9 +52,6 @@ class PerSample(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        for tensor in tensors_in(args):
-            if isinstance(tensor, PerSample):
-                tensor.group.may_branch = True  # `as_subclass` comes here during a pass.
         raise RuntimeError(
             "this tensor was kept from inside loss_fn, where it stood for several samples at once. "
             "Keep `.item()` or `.tolist()` of it instead, or read `.losses` of the result."
@@ -98,7 +107,6 @@ class Group:
     Attributes:
         stopped: The first `Stop`, in case the loss or TorchScript catches it on its way out.
         running: Whether the pass is still under way.
-        may_branch: Whether the loss could have taken another path for other tensors of these shapes.
         in_backward: Whether the engine's own backward pass has begun.
         borrowed: Memory that a deferred gradient still reads, which nothing may overwrite.
     """
@@ -107,22 +115,25 @@ class Group:
         self.size, self.blocks = size, blocks
         self.stopped: Stop | None = None
         self.running = True
-        self.may_branch = False
         self.in_backward = False
         self.borrowed: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def stop(self, cause: str, groups: list[list[int]] | None = None) -> NoReturn:
-        self.stopped = self.stopped or Stop(cause, groups)
+    def stop(self, cause: str, *how: Any) -> NoReturn:
+        self.stopped = self.stopped or Stop(cause, *how)
         raise self.stopped
+
+    def halve(self, cause: str) -> NoReturn:
+        """Stop for an error that one sample may have caused, so that the others can go on without it."""
+        positions, half = list(range(self.size)), self.size // 2
+        self.stop(cause, [positions[half:], positions[:half]] if half else None)
 
     def agree(self, keys: Sequence[Hashable], cause: str, *, continuous: bool = False) -> None:
         """Go on where every sample has the same key, and else ask for one pass for each key."""
-        self.may_branch = True
         groups: dict[Hashable, list[int]] = {}
         for index, key in enumerate(keys):
             groups.setdefault(key, []).append(index)
         if len(groups) > 1:
-            self.stop(cause, None if continuous and len(groups) > self.size / 2 else list(groups.values()))
+            self.stop(cause, list(groups.values()), True, continuous and len(groups) > self.size / 2)
 
     def rows(self, tensor: Tensor) -> Tensor:
         """Return any tensor's values with the samples first."""

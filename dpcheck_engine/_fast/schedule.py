@@ -1,117 +1,124 @@
-"""Decides which samples run together, and which alone."""
+"""Decides which samples run together, and which alone.
+
+A sample goes to the loop only for what its own pass does, so no record decides how another is computed.
+"""
 
 from __future__ import annotations
 
-import math
+import copy
+import functools
+from collections.abc import Callable
 
 import torch
+from torch.linalg import vector_norm
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dpcheck_engine._base import internals
-from dpcheck_engine._base.source import Source
-from dpcheck_engine._core.batch import Batch
-from dpcheck_engine._core.loop import run_alone
+from dpcheck_engine._base.batch import Batch
+from dpcheck_engine._base.source import at, code_of, source_of
+from dpcheck_engine._core.bounds import Bounds
+from dpcheck_engine._core.data_free import DataFree
+from dpcheck_engine._core.logs import Logs
+from dpcheck_engine._core.loop import Loop
 from dpcheck_engine._core.problem import Problem
-from dpcheck_engine._fast.totals import Totals
-from dpcheck_engine._fast.vectorised import Abandoned, Outcome, run_together
-from dpcheck_engine._penalty.search import Rehearsal, rehearse, stands_for
-from dpcheck_engine._penalty.template import Template
+from dpcheck_engine._core.randomness import Randomness
+from dpcheck_engine._fast.totals import GroupTotals
+from dpcheck_engine._fast.vectorised import Abandoned, run_together
 
-# Up to this many groups always run as groups. Beyond it, they must hold two samples on average.
+# Beyond this many groups, samples count as running one at a time if they average fewer than two a group.
 _FEW_GROUPS = 8
 # Values in all samples' convolution gradients together, beyond which a batch runs in two halves.
 _MANY_FILTER_VALUES = 1 << 24
+# The paths agree to this share of the sum, which half precision needs. A wrong layout is off by far more.
+_AGREEMENT = 0.05
+# For each model: whether the paths agreed, by loss and by what else chooses kernels.
+_VERDICTS = WeakIdKeyDictionary()
 
 
-class Schedule:
-    """Runs physical batches into one set of totals.
+class Schedule(Loop):
+    totals: GroupTotals
 
-    Attributes:
-        norms: Each sample's norm, in the order given.
-        losses: Each sample's loss.
-        reason: Why the vectorised path first gave up.
-        source: Where it did.
-    """
+    def __init__(self, problem: Problem, data_free: DataFree, bounds: Bounds, logs: Logs) -> None:
+        super().__init__(problem, data_free, bounds, logs)
+        self.totals = GroupTotals(problem.parameters, bounds)
 
-    def __init__(self, problem: Problem, template: Template | None, totals: Totals) -> None:
-        self._problem, self._template, self._totals = problem, template, totals
-        self._rehearsal = Rehearsal()
-        if template is not None:
-            template.begin_step()
-            idle = template.idle is not None
-            self._rehearsal = Rehearsal(known=True, assumed=True) if idle else rehearse(problem, template)
-        self.norms: list[float] = []
-        self.losses: list[float] = []
-        self.reason: str | None = None
-        self.source: Source | None = None
-
-    def run(self, batch: Batch) -> None:
-        start = len(self.norms)
-        self.norms += [math.nan] * batch.size
-        self.losses += [math.nan] * batch.size
-        self._problem.draws.next_batch(batch.size)
+    def _run_together(self, batch: Batch) -> list[int]:
         pending = self._first_groups(batch.size)
         spare_groups = max(_FEW_GROUPS, batch.size // 2) - 1
         alone: list[int] = []
         while pending:
             samples = pending.pop()
+            note = functools.partial(self.logs.note, batch=functools.partial(batch.alone, samples[0]))
             try:
-                losses, gradients, _ = self._run_together(batch, samples)
+                outcome = run_together(self.problem, self.data_free, batch, samples, note)
             except Abandoned as stop:
-                if stop.groups and len(stop.groups) - 1 <= spare_groups:
-                    spare_groups -= len(stop.groups) - 1
-                    pending += [[samples[i] for i in group] for group in stop.groups]
-                else:
-                    self._note(stop)
-                    alone += samples
+                groups = stop.groups or []
+                spare_groups -= max(0, len(groups) - 1)
+                if not groups or (stop.is_branch and (spare_groups < 0 or stop.is_continuous)):
+                    self._give_reason(stop)
+                pending += [[samples[i] for i in group] for group in groups]
+                alone += [] if groups else samples
                 continue
             with torch.no_grad(), internals.no_autocast():
-                norms, doubtful = self._totals.add_group(losses, gradients)
-            for sample, norm, loss in zip(samples, norms.tolist(), losses.tolist(), strict=True):
-                self.norms[start + sample], self.losses[start + sample] = norm, loss
+                norms, doubtful = self.totals.add_group(outcome.losses, outcome.gradients)
+            for sample, norm, loss in zip(samples, norms.tolist(), outcome.losses.tolist(), strict=True):
+                self.norms[self._start + sample], self.losses[self._start + sample] = norm, loss
+            for slot, by_sample in outcome.logged.items():
+                for sample, entries in zip(samples, by_sample, strict=True):
+                    self._log(slot, sample, entries)
+            self.missed |= not self.data_free.known and outcome.needs_template
             alone += [samples[i] for i in doubtful]
-        for sample in sorted(alone):
-            self.losses[start + sample], self.norms[start + sample] = self._run_alone(batch, sample)
-
-    def rehearsal(self) -> Rehearsal:
-        """Return the data-free part of the call, and run the template if no pass has stood for it."""
-        if self._rehearsal.assumed:
-            assert self._template is not None
-            self._rehearsal = rehearse(self._problem, self._template)
-        return self._rehearsal
-
-    def _run_together(self, batch: Batch, samples: list[int]) -> Outcome:
-        if self._rehearsal.assumed:
-            assert self._template is not None
-            try:
-                outcome = run_together(self._problem, self._rehearsal, batch, samples)
-            except Abandoned:
-                if self.rehearsal().idle:
-                    raise
-            else:
-                self._rehearsal.assumed = not stands_for(self._template, batch, outcome.graph)
-                if self.rehearsal().idle:
-                    return outcome
-                del outcome
-        return run_together(self._problem, self._rehearsal, batch, samples)
+        return sorted(alone)
 
     def _first_groups(self, size: int) -> list[list[int]]:
         """Convolutions keep about as much for their norms as for the backward pass, so they get halves."""
         samples = list(range(size))
-        filters = sum(p.numel() for p in self._problem.parameters.values() if p.ndim > 3)
+        filters = sum(p.numel() for p in self.problem.parameters.values() if p.ndim > 3)
         if size >= 8 and filters * size > _MANY_FILTER_VALUES:
             return [samples[size // 2 :], samples[: size // 2]]
         return [samples] if samples else []
 
-    def _run_alone(self, batch: Batch, sample: int) -> tuple[float, float]:
-        try:
-            loss, gradient = run_alone(self._problem, self._rehearsal, batch, sample)
-        except Exception as error:
-            error.add_note(f"Raised on a batch that holds sample {sample} alone.")
-            raise
-        with torch.no_grad(), internals.no_autocast():
-            return float(loss), self._totals.add_one(float(loss), gradient)
-
-    def _note(self, stop: Abandoned) -> None:
+    def _give_reason(self, stop: Abandoned) -> None:
         if self.reason is None:
-            self.source = stop.source
-            self.reason = f"{stop} at {self.source[0]}:{self.source[1]}" if self.source else str(stop)
+            self.reason, self.source = f"{stop}{at(stop.source)}", stop.source
+
+
+def checked_schedule(
+    problem: Problem, data_free: DataFree, bounds: Bounds, logs: Logs, synthetic: Callable[[], Batch | None]
+) -> Loop:
+    """Return the vectorised path, unless it gives another sum than the loop on a synthetic batch."""
+    verdicts = _VERDICTS.setdefault(problem.model, {})
+    kinds = tuple((name, p.dtype, p.device, p.stride()) for name, p in problem.parameters.items())
+    key = code_of(problem.loss_fn), problem.model.training, kinds
+    if key not in verdicts and data_free.known and (batch := synthetic()):
+        verdicts[key] = _paths_agree(problem, data_free, bounds, batch)
+    if verdicts.get(key, True):
+        return Schedule(problem, data_free, bounds, logs)
+    loop = Loop(problem, data_free, bounds, logs)
+    loop.source = source_of([], problem.loss_fn)
+    loop.reason = (
+        f"the vectorised pass differs from the loop on a synthetic batch, for the loss{at(loop.source)}"
+    )
+    return loop
+
+
+def _paths_agree(problem: Problem, data_free: DataFree, bounds: Bounds, batch: Batch) -> bool:
+    def sums(path: type[Loop]) -> list[torch.Tensor]:
+        trial = copy.copy(problem)
+        trial.randomness = Randomness(problem.state.devices, problem.state.reach.generators)
+        samples = path(trial, data_free, bounds, Logs())
+        samples.run(batch)
+        return list(samples.totals.sums().values())
+
+    def agree(one: list[torch.Tensor], other: list[torch.Tensor]) -> bool:
+        gap = sum(float(vector_norm(a - b)) ** 2 for a, b in zip(one, other, strict=True)) ** 0.5
+        size = sum(float(vector_norm(each)) ** 2 for each in one) ** 0.5
+        return bool(gap <= _AGREEMENT * size + 1e-5 * min(1, bounds.sensitivity))
+
+    try:
+        alone = sums(Loop)
+    except Exception:
+        # A loss may reject made-up values, and then nothing can be compared. Its own faults show on records.
+        return True
+    # A loss that differs from itself, as with `torch.seed()`, says nothing of the paths.
+    return agree(alone, sums(Schedule)) or not agree(alone, sums(Loop))

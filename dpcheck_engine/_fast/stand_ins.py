@@ -5,7 +5,8 @@ from __future__ import annotations
 import enum
 from typing import Any, NoReturn
 
-from dpcheck_engine._core.batch import Field, is_array
+from dpcheck_engine._base.batch import Field
+from dpcheck_engine._base.nested import is_array
 from dpcheck_engine._fast.per_sample import Group
 
 _WAYS_TO_LOOK = (

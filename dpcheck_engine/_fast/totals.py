@@ -1,40 +1,21 @@
-"""Clips samples and adds them up. Every contribution to the sums passes through here."""
+"""Clips samples that ran together, from gradients that need not be written out."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from dpcheck_engine._core.bounds import Bounds
-from dpcheck_engine._fast.norms import squared_norms, sum_dtype, working_dtype
-from dpcheck_engine._fast.parts import Dense, Part, settled
+from dpcheck_engine._core.clipping import HUGE, Totals
+from dpcheck_engine._fast.norms import squared_norms
+from dpcheck_engine._fast.parts import Part, settled
 
 # A squared norm that is less certain than this is not used: that sample's gradient is formed instead.
 _TOLERANCE = 1e-3
-# Above this norm, squares near float32's limit, and clip factors near its smallest number.
-_HUGE = 1e17
 
 
-class Totals:
-    """The clipped sums so far. Norms and clip factors are settled on the host, in float64."""
-
-    def __init__(self, parameters: Mapping[str, Tensor], bounds: Bounds) -> None:
-        self._parameters, self._bounds = parameters, bounds
-        self._limits = torch.tensor(bounds.limits, dtype=torch.float64, device="cpu")[:, None]
-        self._dtypes = {name: working_dtype(parameter) for name, parameter in parameters.items()}
-        self._sums: dict[str, Tensor] = {}
-
-    def sums(self) -> dict[str, Tensor]:
-        return {
-            name: self._sums[name].to(sum_dtype(like.dtype))
-            if name in self._sums
-            else torch.zeros_like(like, dtype=sum_dtype(like.dtype))
-            for name, like in self._parameters.items()
-        }
-
+class GroupTotals(Totals):
     def add_group(self, losses: Tensor, gradients: dict[str, list[Part]]) -> tuple[Tensor, list[int]]:
         """Add samples that ran together, and free `gradients` on the way.
 
@@ -44,10 +25,11 @@ class Totals:
         # A gradient that overflows a narrow dtype on its own must not count here either.
         kept = [part.tensors()[0].dtype for parts in gradients.values() for part in parts]
         kept += [self._parameters[name].dtype for name in gradients]
-        ceiling = min([_HUGE, *(torch.finfo(dtype).max / 2 for dtype in set(kept))])
+        ceiling = min([HUGE, *(torch.finfo(dtype).max / 2 for dtype in set(kept))])
         for name, parts in gradients.items():
             gradients[name] = settled(parts, self._parameters[name].shape, self._dtypes[name])
-        squares, errors = self._measure(gradients, len(losses))
+        measured = {name: squared_norms(parts, self._dtypes[name]) for name, parts in gradients.items()}
+        squares, errors = self._by_group(measured, len(losses))
 
         negligible = (1e-6 * self._limits.clamp(max=1)).square()
         certain = (errors <= _TOLERANCE * torch.maximum(squares, negligible)).all(0)
@@ -62,44 +44,10 @@ class Totals:
             for name, parts in gradients.items():
                 gradients[name] = [part.select(chosen) for part in parts]
         if usable.any():
-            self._add(gradients, weights)
+            self._add_parts(gradients, weights)
         return norms.masked_fill(~finite, math.nan), (finite & ~usable).nonzero().flatten().tolist()
 
-    def add_one(self, loss: float, gradient: Mapping[str, Tensor]) -> float:
-        """Add a sample from its real gradient. Return its norm, or NaN where it is not finite."""
-        if not math.isfinite(loss):
-            return math.nan
-        parts: dict[str, list[Part]] = {name: [Dense(grad[None])] for name, grad in gradient.items()}
-        squares, errors = self._measure(parts, 1)
-        scales = torch.ones_like(self._limits)
-        if not squares.sum().sqrt() < _HUGE:
-            for name, grad in gradient.items():
-                peak = float(grad.abs().max()) if grad.numel() else 0.0
-                if not math.isfinite(peak):
-                    return math.nan
-                scales[self._bounds.group[name]].clamp_(min=peak)
-            for name, grad in gradient.items():
-                scale = float(scales[self._bounds.group[name]])
-                parts[name] = [Dense(grad.to(self._dtypes[name])[None] / scale)]
-            squares, errors = self._measure(parts, 1)
-        self._add(parts, torch.minimum(self._limits / (squares + errors).sqrt(), scales))
-        return math.hypot(*(squares.sqrt() * scales).flatten().tolist())
-
-    def _measure(self, gradients: Mapping[str, list[Part]], size: int) -> tuple[Tensor, Tensor]:
-        """Return squared norms and their errors, as (groups, samples), with one transfer a device."""
-        by_place: dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor]]] = {}
-        for name, parts in gradients.items():
-            squares, error = squared_norms(parts, self._dtypes[name])
-            groups, found = by_place.setdefault((squares.device, squares.dtype), ([], []))
-            groups.append(self._bounds.group[name])
-            found += (squares, error)
-        total = self._limits.new_zeros(len(self._limits), 2, size)
-        for groups, found in by_place.values():
-            values = torch.stack(found).cpu().double().view(-1, 2, size)
-            total.index_add_(0, torch.tensor(groups, device="cpu"), values)
-        return total[:, 0], total[:, 1]
-
-    def _add(self, gradients: dict[str, list[Part]], weights: Tensor) -> None:
+    def _add_parts(self, gradients: dict[str, list[Part]], weights: Tensor) -> None:
         placed: dict[tuple[torch.device, torch.dtype], Tensor] = {}
         while gradients:
             name, parts = gradients.popitem()

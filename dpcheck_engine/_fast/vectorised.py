@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dpcheck_engine._base.snapshot import Write, same, tensors_held
+from dpcheck_engine._base.batch import Batch, Field
+from dpcheck_engine._base.nested import ATOMS, children_of, map_tensors
+from dpcheck_engine._base.snapshot import Slot, Write
 from dpcheck_engine._base.source import Source, source_of
-from dpcheck_engine._core.backward import graph_outline
-from dpcheck_engine._core.batch import Batch, Field
+from dpcheck_engine._base.values import same, tensors_held
+from dpcheck_engine._core.data_free import ROUNDING, DataFree
 from dpcheck_engine._core.problem import Problem
 from dpcheck_engine._core.terms import Terms, split_gradients
 from dpcheck_engine._fast.batching import Batching
 from dpcheck_engine._fast.functions import Functions
+from dpcheck_engine._fast.memory import Blocks
 from dpcheck_engine._fast.parts import Dense, Part
 from dpcheck_engine._fast.per_sample import Deferred, Group, PerSample, Stop, summary
 from dpcheck_engine._fast.stand_ins import stand_in
-from dpcheck_engine._penalty.search import Rehearsal
 
 Gradients = dict[str, list[Part]]
+Note = Callable[..., dict[Slot, list[Any]]]
 
 
 class Outcome(NamedTuple):
@@ -31,47 +34,47 @@ class Outcome(NamedTuple):
     Attributes:
         losses: Each sample's, on the host.
         gradients: Each sample's, less the penalty.
-        graph: The outline of the loss's graph, if the rehearsal is only assumed and the forward pass
-            could not branch and wrote no state.
+        logged: For each log, what each sample appended.
+        needs_template: Whether there is a term or a write that reads no data.
     """
 
     losses: Tensor
     gradients: Gradients
-    graph: object
+    logged: dict[Slot, list[list[Any]]]
+    needs_template: bool
 
 
 class Abandoned(Exception):
-    """These samples cannot run together.
+    """These samples cannot run together. `stop` says how to part them, and `source` is the user's line."""
 
-    Attributes:
-        groups: Where a branch on data is the cause, the positions of the samples that take each side.
-        source: The user's line.
-    """
-
-    def __init__(self, cause: str, groups: list[list[int]] | None, source: Source | None) -> None:
-        super().__init__(cause)
-        self.groups, self.source = groups, source
+    def __init__(self, stop: Stop, source: Source | None) -> None:
+        super().__init__(str(stop))
+        self.groups, self.is_branch, self.is_continuous = stop.groups, stop.is_branch, stop.is_continuous
+        self.source = source
 
 
-def run_together(problem: Problem, rehearsal: Rehearsal, batch: Batch, samples: list[int]) -> Outcome:
+def run_together(
+    problem: Problem, data_free: DataFree, batch: Batch, samples: list[int], note: Note
+) -> Outcome:
+    """`note` is given the pass's writes, as `Logs.note` is."""
     with _pass(problem, samples) as batching:
-        result = _run(problem, rehearsal, batch, samples, batching)
+        result = _run(problem, data_free, batch, samples, batching, note)
     if carried := [field.name for field in batch.fields if not isinstance(field.value, Tensor)]:
         # `type()` and `match` look at a stand-in without its knowing. It is the same for the whole group,
         # so one sample shows whether the loss tells it from the real thing.
         given, real = (_loss_of(problem, batch, samples[0], real=real) for real in (False, True))
-        if not same(given, real):
+        if not same(given, real, rounding=ROUNDING):
             cause = f"the loss tests the type of {' or '.join(f'`{name}`' for name in carried)}"
-            raise Abandoned(cause, None, source_of([], problem.loss_fn))
+            raise Abandoned(Stop(cause), source_of([], problem.loss_fn))
     return result
 
 
 @contextlib.contextmanager
 def _pass(problem: Problem, samples: list[int]) -> Iterator[Batching]:
-    group = Group(len(samples), problem.blocks)
-    batching = Batching(group, problem.state, problem.draws)
+    group = Group(len(samples), Blocks())
+    batching = Batching(group, problem.state, problem.randomness)
     try:
-        with problem.isolated(), problem.draws.of_samples(samples), contextlib.closing(batching):
+        with problem.isolated(), problem.randomness.of_samples(samples), contextlib.closing(batching):
             yield batching
         return
     except (Exception, Stop) as error:
@@ -82,7 +85,7 @@ def _pass(problem: Problem, samples: list[int]) -> Iterator[Batching]:
         stop.__traceback__ = stop.__context__ = error.__traceback__ = None
     finally:
         group.running = False
-    raise Abandoned(str(stop), stop.groups, source)
+    raise Abandoned(stop, source)
 
 
 def _loss_of(problem: Problem, batch: Batch, sample: int, *, real: bool) -> Tensor:
@@ -98,33 +101,33 @@ def _loss_of(problem: Problem, batch: Batch, sample: int, *, real: bool) -> Tens
 
 
 def _run(
-    problem: Problem, rehearsal: Rehearsal, batch: Batch, samples: list[int], batching: Batching
+    problem: Problem, data_free: DataFree, batch: Batch, samples: list[int], batching: Batching, note: Note
 ) -> Outcome:
     state, group = problem.state, batching.group
     inputs = batch.build([_as_one_sample(field, samples, group) for field in batch.fields])
-    tracker = Terms(batching) if rehearsal.penalty else None
+    tracker = Terms(batching) if data_free.penalty else None
     with batching, Functions(batching), tracker or contextlib.nullcontext():
         loss = problem.loss(inputs)
     if group.stopped:
         raise group.stopped
     # A checkpoint repeats its writes in the backward pass, so expected ones are compared before it.
-    expected = state.changes() if rehearsal.writes else {}
-    if rehearsal.writes:
-        _check_writes(batching, rehearsal, expected)
-    graph = (
-        graph_outline(loss) if rehearsal.assumed and not group.may_branch and not state.changes() else None
-    )
+    forward = state.changes() if data_free.writes else {}
+    if data_free.writes:
+        _check_writes(batching, data_free, forward)
 
     terms = tracker.of(loss) if tracker else []
     group.in_backward = True
     with batching, Functions(batching):
-        found, data_free = split_gradients(loss, terms, problem.parameters)
+        found, own_terms = split_gradients(loss, terms, problem.parameters)
     if group.stopped:
         raise group.stopped
-    _check_writes(batching, rehearsal, state.changes() | expected)
+    writes = state.changes() | {slot: write for slot, write in forward.items() if slot in data_free.writes}
+    _check_writes(batching, data_free, writes)
 
-    if rehearsal.penalty.keys() - data_free.keys() or any(map(batching.level, data_free.values())):
+    if data_free.penalty.keys() - own_terms.keys() or any(map(batching.level, own_terms.values())):
         group.stop("the penalty cannot be told apart from the samples' own terms")
+    if not batching.to_restore.isdisjoint(group.borrowed):
+        group.stop("a layer's input is state that the pass has written")
 
     with torch.no_grad():
         parts: Gradients = {}
@@ -140,20 +143,41 @@ def _run(
                 common[name] = grad
         # Where the penalty has cancelled, it leaves zeros, which would cost a copy for each sample.
         shared = [(name, grad) for name, grad in common.items() if not tracker or grad.to_dense().any()]
-        beyond = rehearsal.beyond_penalty(data_free).items() if tracker else ()
-        rehearsal.missed |= not rehearsal.known and bool(common)
+        beyond = data_free.beyond_penalty(own_terms).items() if tracker else ()
         for name, left in (*shared, *beyond):
             parts.setdefault(name, []).append(Dense(group.rows(left.to_dense())))
-        return Outcome(group.rows(batching.resolve(loss)).reshape(-1).cpu().double(), parts, graph)
+        logged = {
+            slot: _by_sample(batching, slot, own) for slot, own in note(writes, data_free, batching).items()
+        }
+        losses = group.rows(batching.resolve(loss)).reshape(-1).cpu().double()
+        return Outcome(losses, parts, logged, bool(common) or any(slot.is_registered for slot in writes))
 
 
-def _check_writes(batching: Batching, rehearsal: Rehearsal, writes: dict[str, Write]) -> None:
-    state = batching.state
-    for name in writes.keys() & state.registered:
-        if any(isinstance(batching.resolve(t), PerSample) for t in tensors_held(writes[name].value)):
-            batching.group.stop(f"`{name}` is given a value for each sample")
-    if names := rehearsal.unexpected(state, writes):
-        batching.group.stop(f"`{min(names)}` is written in a way that the data decides")
+def _check_writes(batching: Batching, data_free: DataFree, writes: dict[Slot, Write]) -> None:
+    for slot, write in writes.items():
+        if slot.is_registered and any(map(batching.level, tensors_held(write.value))):
+            batching.group.stop(f"`{slot.name}` is given a value for each sample")
+    if slots := data_free.unexpected(writes):
+        batching.group.stop(f"`{min(slot.name for slot in slots)}` is written in a way that the data decides")
+
+
+def _by_sample(batching: Batching, slot: Slot, entries: list[Any]) -> list[list[Any]]:
+    group = batching.group
+    if not _is_plain(entries):
+        group.stop(f"`{slot.name}` is given something other than tensors, numbers and text")
+
+    def own(index: int) -> list[Any]:
+        return map_tensors(
+            lambda tensor: group.rows(batching.resolve(tensor))[index].detach().clone(), entries
+        )
+
+    return list(map(own, range(group.size)))
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in ATOMS or issubclass(type(value), Tensor):
+        return True
+    return (parts := children_of(value)) is not None and all(map(_is_plain, parts.values()))
 
 
 def _as_one_sample(field: Field, samples: list[int], group: Group) -> Any:

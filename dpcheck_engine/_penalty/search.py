@@ -1,251 +1,114 @@
-"""The data-free part of a step: the penalty's gradient, and the writes to state that are kept.
-
-Both come from a pass on a template, so no record can decide their value or their presence. Further
-passes, with other values, sizes and seeds, weed out what only looks data-free.
-
-Once the template has shown neither, its pass is spared wherever the samples' own pass shows that it
-would again: see `stands_for`.
-"""
+"""Decides, from step to step and without a record, when the templates run."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from dpcheck_engine._base.errors import StateLeakError
-from dpcheck_engine._base.snapshot import State, Write, same
-from dpcheck_engine._core.backward import gradients, graph_outline
-from dpcheck_engine._core.batch import Batch
+from dpcheck_engine._base.batch import Batch
+from dpcheck_engine._base.errors import HiddenStateError
+from dpcheck_engine._base.snapshot import identical
+from dpcheck_engine._base.source import source_of, warn
+from dpcheck_engine._base.values import same
+from dpcheck_engine._core.data_free import DataFree, differing
+from dpcheck_engine._core.logs import Logs
 from dpcheck_engine._core.problem import Problem
-from dpcheck_engine._core.taint import Taint
-from dpcheck_engine._core.terms import Term, Terms
+from dpcheck_engine._penalty.probing import Prober, same_penalty
 from dpcheck_engine._penalty.template import Recipe, Template
 
-_Choice = Callable[[list[Term]], list[Term]]
+# The templates run, and hidden state is looked for, in this many first steps and then at this interval.
+_FIRST_STEPS, _INTERVAL = 3, 16
+# In epsilons: how far a device's unordered sums may move a loss.
+_JITTER = 100
+# Passes that tell state, which drifts one way or not at all, from fresh randomness.
+_REPEATS = 32
+_ASK = "Pass public_record=, a public or made-up record of a usual shape."
 
 
-@dataclass
-class Rehearsal:
-    """What a pass does whatever the data is.
+class Search:
+    """Finds each step's data-free part from the fields, shapes and dtypes of `examples`.
 
-    Attributes:
-        penalty: The gradient of the data-free terms.
-        writes: The writes to apply once, when every sample is done.
-        unsteady: The state whose new value varies with the seed or the sizes, so cannot be predicted.
-        known: Whether a template ran.
-        assumed: Whether that was in an earlier call, and has yet to be confirmed for this one.
-        failure: Why none did, where one was tried.
-        missed: Set by a sample that shows a term or a write for which a template was needed.
+    The first is the template. Any others stand for records of other shapes, which could have been first.
     """
 
-    penalty: dict[str, Tensor] = field(default_factory=dict)
-    writes: dict[str, Write] = field(default_factory=dict)
-    unsteady: set[str] = field(default_factory=set)
-    known: bool = False
-    assumed: bool = False
-    failure: str | None = None
-    missed: bool = False
+    def __init__(self, examples: Sequence[Any]) -> None:
+        self._templates = [Template(example) for example in examples]
+        self._steps = 0
+        self._idle: tuple[DataFree, list[Any], list[Any]] | None = None
+        self._recipe: Recipe | None = None
+        self._before: Prober | None = None
+        self._has_asked = self._is_unrepeatable = False
 
-    @property
-    def idle(self) -> bool:
-        """Whether a template ran, and left the samples' passes nothing to allow for."""
-        return self.known and not (self.penalty or self.writes or self.unsteady)
+    def run(self, problem: Problem) -> DataFree:
+        is_due = self._steps < _FIRST_STEPS or self._steps % _INTERVAL == 0
+        self._steps += 1
+        objects, arrays = problem.state.python_values()
+        # Templates that showed nothing, and read no tensor's values, would show nothing again from the same
+        # Python values. Were that wrong, a new term would be clipped with each sample: the bound holds.
+        if not is_due and self._idle and identical(objects, self._idle[1]) and same(arrays, self._idle[2]):
+            return self._idle[0]
 
-    def unexpected(self, state: State, writes: Mapping[str, Write]) -> set[str]:
-        """Name the parameters and saved buffers that a sample left otherwise than the template did."""
-        names = ((writes.keys() | self.writes.keys()) & state.registered) - state.unsaved - self.unsteady
-        if not self.known:
-            self.missed |= bool(names)
-            return set()
-        return names & _differing(writes, self.writes)
+        self._idle = self._before = None
+        probers = [Prober(problem, template) for template in self._templates]
+        found, *others = [prober.data_free() for prober in probers]
+        self._require_agreement(found, others)
+        passes = [prober.first for prober in probers]
+        self._recipe = passes[0].recipe if passes[0] else None
+        self._before = probers[0] if is_due else None
+        is_idle = not found.writes and all(each and not (each.terms or each.reads_state) for each in passes)
+        if is_idle and not problem.state.reach.is_partial and not problem.randomness.is_shared_used:
+            self._idle = found, objects, arrays
+        return found
 
-    def beyond_penalty(self, data_free: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Subtract the penalty from a sample's data-free gradient. What is left is clipped with it."""
-        self.missed |= not self.known and bool(data_free)
-        left = dict(data_free)
-        for name, penalty in self.penalty.items():
-            own = left.pop(name, None)
-            if own is None:
-                left[name] = -penalty
-            elif not _close(own, penalty):
-                left[name] = own.to_dense() - penalty
-        return left
+    def forget(self) -> None:
+        """Have the templates run in the next step."""
+        self._idle = self._before = None
 
+    def pair(self) -> Batch | None:
+        """Return two synthetic samples, if the loss accepts any."""
+        return self._templates[0].pair(self._recipe) if self._recipe else None
 
-@dataclass
-class _Pass:
-    loss: Tensor
-    terms: list[Term]
-    writes: dict[str, Write]
-    with_data: set[str]
-    gradient: dict[str, Tensor]
-    graph: object
-    caught: bool
+    def look_for_hidden_state(self, logs: Logs) -> None:
+        """Call after the records. Refuse the step if they have changed what the template gives.
 
-
-def stands_for(template: Template, batch: Batch, graph: object) -> bool:
-    """Tell whether a pass that could not branch and wrote no state can replace the template's.
-
-    With the template's outline, such a pass runs the ops that the template would. So `rehearse` would
-    find this same graph, or an op that rejects its values, and either way give no penalty and no write.
-    """
-    return graph == template.idle and batch.outline is not None and batch.outline == template.batch.outline
-
-
-def rehearse(problem: Problem, template: Template) -> Rehearsal:
-    runner = _Runner(problem, template)
-    accepted = runner.first_accepted(template.recipes(), wanted=list)
-    if accepted is None:
-        return Rehearsal(failure=runner.failure)
-    recipe, first = accepted
-    # Where samples could have stood for this pass, it must say what they do, or their presence would show.
-    if template.idle is not None and first.caught:
-        return Rehearsal(failure="it catches the error of an op")
-    if first.graph == template.idle and not first.writes:
-        return Rehearsal(known=True)
-    template.idle = None
-    if not first.terms and not first.writes:
-        template.idle = None if first.caught else first.graph
-        return Rehearsal(known=True)
-
-    outline = (len(first.terms), sorted(first.writes), first.with_data)
-    terms, dropped, unsteady = first.terms, set(first.with_data), set[str]()
-    resized: list[tuple[Recipe, _Pass]] = []
-    matched = len(terms)
-    if template.steady != outline:
-        for other, probe in filter(None, map(runner.first_accepted, template.other_values(recipe))):
-            terms = _in_both(terms, probe.terms)
-            varying = _differing(first.writes, probe.writes) - unsteady
-            # What differs between two passes on the same values is no sign of data: `torch.seed()`, a clock.
-            if varying - first.with_data and (control := runner.run(recipe)):
-                unsteady |= _differing(first.writes, control.writes) - first.with_data
-            varying = varying - unsteady | first.with_data
-            if leaks := varying & problem.state.registered or runner.read_later(varying, recipe, other):
-                raise StateLeakError(leaks)
-            dropped |= varying
-        for _, probe in filter(None, [runner.first_accepted([replace(recipe, seed=1)])]):
-            terms = _in_both(terms, probe.terms)
-            unsteady |= _differing(first.writes, probe.writes)
-        if terms or first.writes.keys() - dropped:
-            tried = (runner.first_accepted(sized, _among(terms)) for sized in template.other_sizes(recipe))
-            resized = list(filter(None, tried))
-        matched = len(terms)
-        for _, probe in resized:
-            terms = _in_both(terms, probe.terms)
-            by_size = _differing(first.writes, probe.writes)
-            dropped |= by_size
-            unsteady |= by_size
-
-    penalty = first.gradient if len(terms) == len(first.terms) else runner.gradient(recipe, terms)
-    # Terms are matched by value, and one that is zero may still have a gradient that a size scales.
-    for sized, probe in resized if penalty else ():
-        again = probe.gradient if len(terms) == matched else runner.gradient(sized, terms)
-        if again.keys() != penalty.keys() or not all(_close(again[n], penalty[n]) for n in penalty):
-            terms, penalty = [], {}
-    # A term that is zero now, as in a warm-up, has not shown what scales it.
-    proven = len(terms) == len(first.terms) and all(term.contribution() != 0 for term in terms)
-    if proven and dropped == first.with_data and not unsteady:
-        template.steady = outline
-    writes = {name: write for name, write in first.writes.items() if name not in dropped}
-    return Rehearsal(penalty, writes, unsteady, known=True)
-
-
-def leaked(state: State, taint: Taint, writes: Mapping[str, Write]) -> set[str]:
-    """Name all state that now holds marked data."""
-    values = {name: write.value for name, write in writes.items()} | state.replaced()
-    return taint.leaks | {name for name, value in values.items() if taint.holds_data(value)}
-
-
-class _Runner:
-    def __init__(self, problem: Problem, template: Template) -> None:
-        self.problem, self.template = problem, template
-        self.failure: str | None = None
-
-    def first_accepted(
-        self, recipes: Iterable[Recipe], wanted: _Choice | None = None
-    ) -> tuple[Recipe, _Pass] | None:
-        for recipe in recipes:
-            if (done := self.run(recipe, wanted=wanted)) is not None:
-                return recipe, done
-        return None
-
-    def run(self, *recipes: Recipe, wanted: _Choice | None = None) -> _Pass | None:
-        """Run each recipe from the state that the one before left, and describe the last.
-
-        The `wanted` terms are differentiated here, while the state is as their graph saw it.
+        This is a net for what no snapshot reaches, and no part of the argument.
         """
-        state = self.problem.state
-        with self.problem.isolated():
-            for recipe in recipes:
-                fields = self.template.fill(recipe)
-                taint = Taint(state, self.problem.draws, fields, synthetic=True)
-                terms, loss = Terms(taint), None
-                try:
-                    with self.problem.draws.of_template(recipe.seed), taint, terms:
-                        loss = self.problem.loss(self.template.batch.build(fields))
-                except Exception as error:
-                    # A loss may reject made-up values. A fault of its own shows on the real samples.
-                    self.failure = self.failure or f"{type(error).__name__}: {error}"
-                writes = state.changes()
-                with_data = leaked(state, taint, writes)
-                if leaks := with_data & state.registered:
-                    raise StateLeakError(leaks)
-                if loss is None:
-                    return None
-            assert loss is not None
-            found, graph = terms.of(loss), graph_outline(loss)
-            taint.following, gradient = False, {}
-            if wanted and found:
-                with self.problem.draws.of_template(recipe.seed), taint, terms:
-                    gradient = gradients(wanted(found), self.problem.parameters)
-            values = [Term(value.detach().clone(), coefficient) for value, coefficient in found]
-            dense = {name: grad.to_dense() for name, grad in gradient.items()}
-            return _Pass(loss.detach().clone(), values, writes, with_data, dense, graph, taint.raised)
+        prober, self._before = self._before, None
+        if prober is None or (first := prober.first) is None or self._is_unrepeatable:
+            return
 
-    def read_later(self, names: set[str], recipe: Recipe, other: Recipe) -> set[str]:
-        """Of attributes that are given data, name those that carry it into the next pass."""
-        if not names:
-            return set()
-        after_same, after_other = self.run(recipe, recipe), self.run(other, recipe)
-        if after_same is None or after_other is None:
-            return set()
-        carried = names & _differing(after_same.writes, after_other.writes) & after_same.writes.keys()
-        # A list that only grows is a log, which no pass needs.
-        carried = {name for name in carried if type(after_same.writes[name].value) is not list}
-        moves_loss = not same(after_same.loss, after_other.loss)
-        if (moves_loss or carried) and (control := self.run(recipe, recipe)):
-            moves_loss &= same(after_same.loss, control.loss)
-            carried -= _differing(after_same.writes, control.writes)
-        return names if moves_loss else carried
+        def again(**options: Any) -> Any:
+            done = prober.run(first.recipe, **options)
+            return done.loss if done else first.loss.new_full(first.loss.shape, math.nan)
 
-    def gradient(self, recipe: Recipe, terms: list[Term]) -> dict[str, Tensor]:
-        done = self.run(recipe, wanted=_among(terms)) if terms else None
-        return done.gradient if done else {}
+        if same(first.loss, again(prepare=logs.show), rounding=_JITTER):
+            return
+        later = [again() for _ in range(_REPEATS)]
+        if all(same(first.loss, loss, rounding=_JITTER) for loss in later):
+            prober.refuse(set(logs.entries), first.recipe)
+        moves = {bool(a < b) for a, b in itertools.pairwise(later) if not same(a, b, rounding=_JITTER)}
+        if len(moves) < 2 and not same(first.loss, later[0], rounding=_JITTER):
+            raise HiddenStateError(["loss_fn"], source_of([], prober.problem.loss_fn))
+        self._is_unrepeatable = True
+        warn(
+            "loss_fn gives varying results for the same batch and seeds, so it cannot be checked for state "
+            "in a file, a library or a C extension. Any such state is outside the guarantee."
+        )
 
-
-def _among(terms: list[Term]) -> _Choice:
-    return lambda found: _in_both(found, terms)
-
-
-def _differing(a: Mapping[str, Write], b: Mapping[str, Write]) -> set[str]:
-    return (a.keys() ^ b.keys()) | {n for n in a.keys() & b.keys() if not same(a[n].value, b[n].value)}
-
-
-def _in_both(terms: list[Term], others: list[Term]) -> list[Term]:
-    unmatched = [term.contribution() for term in others]
-    kept = []
-    for term in terms:
-        own = term.contribution()
-        index = next((i for i, other in enumerate(unmatched) if same(own, other)), None)
-        if index is not None:
-            del unmatched[index]
-            kept.append(term)
-    return kept
-
-
-def _close(a: Tensor, b: Tensor) -> bool:
-    slack = 4 * torch.finfo(b.dtype).eps * b.abs().max() if b.numel() else 0.0
-    return bool(((a.to_dense() - b).abs() <= slack).all())
+    def _require_agreement(self, found: DataFree, others: list[DataFree]) -> None:
+        for other in others:
+            writes = differing(found.writes, other.writes) - found.unsteady - other.unsteady
+            if writes or not same_penalty(found.penalty, other.penalty):
+                what = f"what it writes to `{min(slot.name for slot in writes)}`" if writes else "its penalty"
+                raise ValueError(
+                    f"the records differ in shape, and the loss gives {what} otherwise for one shape than "
+                    f"for another, so the first record would decide that for all. {_ASK}"
+                )
+        if others and found.penalty and not self._has_asked:
+            self._has_asked = True
+            warn(
+                "the records differ in shape and the loss has a penalty, which is computed on a synthetic "
+                f"batch of the first record's shapes. Epsilon takes those shapes to be public. {_ASK}"
+            )

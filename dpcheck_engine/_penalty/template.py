@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpcheck_engine._core.batch import Batch, is_array
+from dpcheck_engine._base.batch import Batch, join
+from dpcheck_engine._base.nested import is_array
 
 _ATTEMPTS = 16
-_LONGEST_IDLE = 16
 _GOLDEN = (math.sqrt(5) - 1) / 2
 # An empty list does not show what it would hold, so no list may: each kind of entry is tried in turn.
 _ENTRIES: tuple[tuple[Any, ...], ...] = (
@@ -35,13 +35,15 @@ class Recipe:
         variant: Which values of that kind: 0 are the first, and 1 and 2 differ from them.
         vary_integers: Whether the variant changes whole numbers and masks too.
         resize: An axis length, and the length that replaces it.
-        seed: The seed of the pass's random numbers.
+        empty: The length that an empty axis is given. One record's empty field says nothing of the others.
+        seed: Which of the call's sets of random numbers the pass gets.
     """
 
     choices: tuple[int, ...]
     variant: int = 0
     vary_integers: bool = True
     resize: tuple[int, int] = (0, 0)
+    empty: int = 0
     seed: int = 0
 
 
@@ -49,30 +51,23 @@ class Template:
     """Makes the same synthetic batches for every batch of the same fields, shapes and dtypes.
 
     Attributes:
-        steady: The shape of the last rehearsal in which no probe changed anything. A template that
-            is kept from step to step is spared those probes while rehearsals keep that shape.
-        idle: The outline of the loss's graph, where the last rehearsal found no term and no write.
+        steady: What the last pass showed, if no probe changed anything. A template that is kept from step
+            to step is spared those probes while its pass shows the same.
     """
 
     def __init__(self, like: Any) -> None:
         self.batch = like if isinstance(like, Batch) else Batch(like)
         self.steady: object = None
-        self.idle: object = None
-        self._steps = 0
         self._fields = [value for _, value in self.batch.fields]
-
-    def begin_step(self) -> None:
-        """Now and then, forget that it was idle: a term can begin and leave the graph as it was."""
-        if self._steps % _LONGEST_IDLE == 0:
-            self.idle = None
-        self._steps += 1
+        self._sizes = sorted({size for field in self._fields for size in getattr(field, "shape", ())[1:]})
 
     def recipes(self) -> Iterator[Recipe]:
         """Yield what to try until the loss accepts one: uniform fillings, then mixed ones."""
         counts = [_choices(field) for field in self._fields]
         uniform = [tuple(min(choice, count - 1) for count in counts) for choice in range(max(counts))]
         mixed = itertools.islice(itertools.product(*map(range, counts)), _ATTEMPTS)
-        return map(Recipe, dict.fromkeys([*uniform, *mixed]))
+        fillings = dict.fromkeys([*uniform, *mixed])
+        return (Recipe(each, empty=n) for n in ((2, 0) if 0 in self._sizes else (0,)) for each in fillings)
 
     def other_values(self, recipe: Recipe) -> list[list[Recipe]]:
         """Return probes with other values, each a list of recipes to try until one is accepted."""
@@ -80,11 +75,20 @@ class Template:
 
     def other_sizes(self, recipe: Recipe) -> list[list[Recipe]]:
         """Return probes with one axis length changed. A length that the model fixes is not private."""
-        sizes = sorted({size for field in self._fields for size in getattr(field, "shape", ())[1:]})
+        sizes = sorted({size or recipe.empty for size in self._sizes})
         return [[replace(recipe, resize=(n, new)) for new in (n - 1, n + 1, 2 * n) if new > 0] for n in sizes]
 
     def fill(self, recipe: Recipe) -> list[Any]:
         return [_fill(field, i, recipe) for i, field in enumerate(self._fields)]
+
+    def build(self, recipe: Recipe) -> Any:
+        return self.batch.build(self.fill(recipe))
+
+    def pair(self, recipe: Recipe) -> Batch:
+        """Return a batch of two samples whose real numbers differ."""
+        return join(
+            [Batch(self.build(each)) for each in (recipe, replace(recipe, variant=1, vary_integers=False))]
+        )
 
 
 def _choices(field: Any) -> int:
@@ -98,7 +102,8 @@ def _choices(field: Any) -> int:
 def _fill(field: Any, position: int, recipe: Recipe) -> Any:
     choice, count = recipe.choices[position], _choices(field)
     old, new = recipe.resize
-    shape = (1, *(new if size == old else size for size in getattr(field, "shape", ())[1:]))
+    sizes = [size or recipe.empty for size in getattr(field, "shape", ())[1:]]
+    shape = (1, *(new if size == old else size for size in sizes))
     if count == len(_ENTRIES):
         entry = _ENTRIES[choice][recipe.variant if recipe.vary_integers or not choice else 0]
         if is_array(field):

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import sys
-import warnings
-from collections import UserDict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpcheck_engine._core.batch import Batch, is_array
+from dpcheck_engine._base.batch import Batch, join, layout
+from dpcheck_engine._base.nested import children_of, holds_array, rebuild
+from dpcheck_engine._base.source import warn
+from dpcheck_engine._base.values import own_copy, same
 
 CollateFn = Callable[[list[Any]], Any]
 
@@ -36,35 +35,6 @@ def collate_singly(collate_fn: CollateFn, records: Iterable[Any]) -> list[Batch]
     return [join([with_rows(single, 1) for single in group]) for group in groups]
 
 
-def own_copy(node: Any) -> Any:
-    """Return the same types in new memory. Unlike `deepcopy`, it leaves behind the rest of a view's storage.
-
-    A dataset or a collator that fills one buffer again and again would otherwise turn every record of a
-    sample into the last one, which would then count many times.
-    """
-    if type(node) in _NUMBERS:
-        return node
-    if isinstance(node, Tensor):
-        return node.detach().clone().requires_grad_(node.requires_grad)
-    if is_array(node):
-        return node.copy()
-    if type(node) in (list, tuple):
-        return type(node)(node if set(map(type, node)) <= _NUMBERS else map(own_copy, node))
-    if isinstance(node, tuple) and hasattr(node, "_fields"):
-        return type(node)(*map(own_copy, node))
-    if isinstance(node, (dict, UserDict)):
-        made = copy.copy(node)
-        for key, part in node.items():
-            made[key] = own_copy(part)
-        return made
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        instance = copy.copy(node)
-        for field in dataclasses.fields(node):
-            object.__setattr__(instance, field.name, own_copy(getattr(node, field.name)))
-        return instance
-    return node
-
-
 def with_rows(collated: Any, count: int) -> Batch:
     batch = Batch(collated)
     if batch.size != count:
@@ -76,48 +46,14 @@ def with_rows(collated: Any, count: int) -> Batch:
     return batch
 
 
-def layout(node: Any) -> tuple[Any, ...]:
-    """Return a value that is equal for records or collated records that can be stacked as they are."""
-    if isinstance(node, Tensor):
-        return node.dtype, node.shape, node.device, node.requires_grad
-    if is_array(node):
-        return node.dtype, node.shape
-    parts = _parts(node)
-    if parts is None or (type(node) is list and not _holds_array(node)):
-        return (type(node),)
-    return type(node), tuple((key, layout(part)) for key, part in parts.items())
-
-
-def row_layout(batch: Batch) -> Hashable:
-    """Return a value that is equal for batches that can be joined as they are."""
-    return layout(batch.build(value[:0] for _, value in batch.fields))
-
-
-def join(batches: Sequence[Batch]) -> Batch:
-    if len(batches) == 1:
-        return batches[0]
-    columns = zip(*([value for _, value in batch.fields] for batch in batches), strict=True)
-    return Batch(batches[0].build(map(_concatenate, columns)))
-
-
-def rows(batch: Batch, start: int, stop: int) -> Batch:
-    return Batch(batch.build(value[start:stop] for _, value in batch.fields))
-
-
-def on_device(batch: Batch, device: torch.device) -> Any:
-    """Return the batch in the user's own types."""
-    return batch.build(value.to(device) if isinstance(value, Tensor) else value for _, value in batch.fields)
-
-
 def spot_check(collate_fn: CollateFn, records: list[Any]) -> None:
     """Raise if some records' rows, collated together, are not those that each gets alone."""
     # Copies, since a collator may change its records.
-    records = copy.deepcopy(records)
-    whole, again = (with_rows(own_copy(collate_fn(copy.deepcopy(records))), len(records)) for _ in range(2))
+    whole, again = (with_rows(own_copy(collate_fn(own_copy(records))), len(records)) for _ in range(2))
     pairs = zip(whole.fields, again.fields, strict=False)
     random = [name for (name, one), (_, other) in pairs if not _equal(one, other)]
     for index, record in enumerate(records):
-        alone, within = with_rows(collate_fn([record]), 1), rows(whole, index, index + 1)
+        alone, within = with_rows(collate_fn([record]), 1), whole.rows(index, index + 1)
         if cause := difference(within, alone):
             cause += " when the record is collated alone"
         else:
@@ -127,16 +63,15 @@ def spot_check(collate_fn: CollateFn, records: list[Any]) -> None:
         if cause:
             raise ValueError(f"collate_is_per_sample=True does not hold: {cause}. {BROKEN_PROMISE}")
     if random:
-        warnings.warn(
+        warn(
             f"collate_fn is random, so collate_is_per_sample=True was checked only for the shape of "
-            f"{', '.join(random)}",
-            stacklevel=2,
+            f"{', '.join(random)}"
         )
 
 
 def difference(one: Batch, other: Batch) -> str | None:
     """Say how the rows of two batches differ in anything but their values."""
-    if row_layout(one) == row_layout(other):
+    if one.layout() == other.layout():
         return None
     first, second = ({name: _described(value) for name, value in batch.fields} for batch in (one, other))
     for name in {**first, **second}:
@@ -152,19 +87,8 @@ def _described(field: Any) -> str:
 
 
 def _equal(one: Any, other: Any) -> bool:
-    if is_array(one) and is_array(other):
-        if one.dtype.kind not in "fc":
-            return one.tolist() == other.tolist()
-        one, other = torch.tensor(one.copy()), torch.tensor(other.copy())
-    if not isinstance(one, Tensor) or not isinstance(other, Tensor):
-        return one == other or repr(one) == repr(other)
-    if (one.shape, one.dtype) != (other.shape, other.dtype):
-        return False
-    if not one.is_floating_point() and not one.is_complex():
-        return torch.equal(one, other)
     # A batched kernel may round otherwise than it does for one row.
-    slack = min(100 * torch.finfo(one.dtype).eps, 1e-2)
-    return torch.allclose(one, other, rtol=slack, atol=slack, equal_nan=True)
+    return same(one, other, rounding=100, floor=1)
 
 
 def _by_layout(nodes: Iterable[Any]) -> Iterable[list[Any]]:
@@ -174,39 +98,10 @@ def _by_layout(nodes: Iterable[Any]) -> Iterable[list[Any]]:
     return groups.values()
 
 
-def _concatenate(column: Sequence[Any]) -> Any:
-    if isinstance(column[0], Tensor):
-        return torch.cat(list(column))
-    if is_array(column[0]):
-        return sys.modules["numpy"].concatenate(column)
-    return type(column[0])(entry for entries in column for entry in entries)
-
-
-def _parts(node: Any) -> Mapping[Any, Any] | None:
-    if isinstance(node, (tuple, list)):
-        return dict(enumerate(node))
-    if isinstance(node, Mapping):
-        return node
-    if dataclasses.is_dataclass(node):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    return None
-
-
 def _rebuilt(like: Any, parts: dict[Any, Any]) -> Any:
-    if isinstance(like, (tuple, list)):
-        return type(like)(*parts.values()) if hasattr(like, "_fields") else tuple(parts.values())
-    if isinstance(like, Mapping):
-        return parts
-    made = object.__new__(type(like))
-    for key, part in parts.items():
-        object.__setattr__(made, key, part)
-    return made
-
-
-def _holds_array(node: Any) -> bool:
-    if isinstance(node, Tensor) or is_array(node):
-        return True
-    return not isinstance(node, (str, int, float)) and any(map(_holds_array, (_parts(node) or {}).values()))
+    if isinstance(like, (tuple, list)) and not hasattr(like, "_fields"):
+        return tuple(parts.values())
+    return parts if isinstance(like, Mapping) else rebuild(like, parts, bare=True)
 
 
 def _with_tensors(node: Any) -> Any:
@@ -223,9 +118,9 @@ def _with_tensors(node: Any) -> Any:
     if isinstance(node, list):
         if _grid_shape(node) is not None:
             return torch.tensor(node, dtype=None if node else torch.int64, device="cpu")
-        if not _holds_array(node):
+        if not holds_array(node):
             return node
-    parts = _parts(node)
+    parts = children_of(node)
     return (
         node if parts is None else _rebuilt(node, {key: _with_tensors(part) for key, part in parts.items()})
     )
@@ -253,7 +148,7 @@ def _stack(records: list[Any]) -> Any:
         return None if first is None else torch.stack(records)
     # A tuple with nothing to stack would be read as one field, whose length is the number of samples.
     bare = isinstance(first, tuple) and all(part is None for part in first)
-    if bare or isinstance(first, list) or _parts(first) is None:
+    if bare or isinstance(first, list) or children_of(first) is None:
         return records
-    columns: list[Any] = [_parts(record) for record in records]
+    columns: list[Any] = [children_of(record) for record in records]
     return _rebuilt(first, {key: _stack([parts[key] for parts in columns]) for key in columns[0]})

@@ -1,8 +1,7 @@
-"""The public function, and the accumulation over several physical batches behind it."""
+"""The clipped sum: the public function, and the accumulation over several physical batches behind it."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,15 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from dpcheck_engine._base import internals
-from dpcheck_engine._base.errors import LoopFallbackWarning
-from dpcheck_engine._core.batch import Batch
+from dpcheck_engine._base.batch import Batch
+from dpcheck_engine._base.errors import LoopFallbackWarning, StateLeakError, listed
+from dpcheck_engine._base.source import at, source_of, warn
 from dpcheck_engine._core.bounds import Bounds, parse_bounds
-from dpcheck_engine._core.problem import LossFn, Problem
-from dpcheck_engine._fast.memory import Blocks
-from dpcheck_engine._fast.norms import sum_dtype
-from dpcheck_engine._fast.schedule import Schedule
-from dpcheck_engine._fast.totals import Totals
-from dpcheck_engine._penalty.template import Template
+from dpcheck_engine._core.clipping import sum_dtype
+from dpcheck_engine._core.logs import Logs
+from dpcheck_engine._core.loop import Loop
+from dpcheck_engine._core.problem import Leak, LossFn, Problem
+from dpcheck_engine._penalty.search import Search
+
+Path = Literal["vectorised", "loop"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -37,8 +38,8 @@ class ClippedGradients:
             sample is not finite.
         losses: Each sample's loss as a batch of one, penalty included. For debugging only.
         non_finite: How many samples had a NaN or infinite loss or gradient, and so added nothing.
-        path: "loop" where the vectorised path gave up, so that samples ran one at a time.
-        reason: Why it gave up, with `file:line`. None on the vectorised path.
+        path: "loop" where samples ran one at a time.
+        reason: Why they had to, with `file:line`. None on the path that was asked for.
         source: That file and line, where there is one.
     """
 
@@ -47,13 +48,18 @@ class ClippedGradients:
     norms: Tensor = field(repr=False)
     losses: Tensor = field(repr=False)
     non_finite: int
-    path: Literal["vectorised", "loop"]
+    path: Path
     reason: str | None
     source: tuple[str, int] | None
 
 
 def clipped_gradients(
-    model: nn.Module, batch: Any, loss_fn: LossFn, *, max_grad_norm: float | Mapping[str, float]
+    model: nn.Module,
+    batch: Any,
+    loss_fn: LossFn,
+    *,
+    max_grad_norm: float | Mapping[str, float],
+    path: Path = "vectorised",
 ) -> ClippedGradients:
     """Clip each sample's gradient, and add them up.
 
@@ -67,18 +73,27 @@ def clipped_gradients(
         batch: Tensors and lists with one entry for each sample along their first axis, in any
             nesting of tuples, lists, mappings and dataclasses.
         loss_fn: Returns one number for a model and a batch. It is called several times, on
-            synthetic batches too.
+            synthetic batches too, and its own state is treated as the model's is.
         max_grad_norm: One bound on the whole gradient, or bounds by parameter or module name that
             cover each trainable parameter once.
+        path: "loop" runs each sample alone by plain autograd, and never imports the vectorised pass.
 
     Raises:
-        StateLeakError: The model writes data into its state.
+        StateLeakError: The model or the loss writes data into its state.
 
     Warns:
         LoopFallbackWarning: Samples had to run one at a time.
     """
-    bounds = parse_bounds(model, max_grad_norm)
-    return accumulate(model, [batch], loss_fn, bounds=bounds, template=Template(batch))
+    bounds, example = parse_bounds(model, max_grad_norm), Batch(batch)
+    return accumulate(
+        model,
+        [batch],
+        loss_fn,
+        bounds=bounds,
+        search=Search([example]),
+        path=path,
+        needs_template=not example.size,
+    )
 
 
 def accumulate(
@@ -87,49 +102,101 @@ def accumulate(
     loss_fn: LossFn,
     *,
     bounds: Bounds,
-    template: Template | None,
-    blocks: Blocks | None = None,
+    search: Search,
+    path: Path = "vectorised",
+    key: bytes | None = None,
+    needs_template: bool = False,
 ) -> ClippedGradients:
     """Run any number of physical batches as one, with the penalty and the data-free writes taken once.
 
-    The guarantee needs a `template` that does not depend on which records were drawn. With None, the
-    template's pass is skipped: data-free terms are clipped with each sample, and no write is kept.
+    The guarantee needs a `search` that does not depend on which records were drawn.
     """
-    problem = Problem(model, loss_fn, blocks or Blocks())
-    if bounds.group.keys() != problem.parameters.keys():
-        changed = ", ".join(sorted(bounds.group.keys() ^ problem.parameters.keys()))
-        raise ValueError(f"requires_grad changed after the bounds were parsed, for {changed}")
-    totals = Totals(problem.parameters, bounds)
-    schedule = Schedule(problem, template, totals)
-    for batch in batches:
-        schedule.run(Batch(batch))
-    rehearsal = schedule.rehearsal()
-    problem.draws.finish()
+    check_path(path)
+    logs = Logs(model)
+    with logs.hidden(), Problem.of(model, loss_fn, key) as problem:
+        if changed := bounds.group.keys() ^ problem.parameters.keys():
+            raise ValueError(
+                f"requires_grad changed after the bounds were parsed, for {', '.join(sorted(changed))}"
+            )
+        try:
+            data_free = search.run(problem)
+            if needs_template and not data_free.known:
+                # `np.array([])` is float64, whatever the field holds in other batches.
+                raise ValueError(
+                    "the batch is empty, and loss_fn rejects a sample of its shapes and dtypes "
+                    f"({data_free.failure}), so the penalty is unknown. "
+                    "Make the empty batch by slicing a full one, as in `x[:0]`."
+                )
+            logs.adopt(problem.state, data_free)
+            if path == "loop":
+                samples = Loop(problem, data_free, bounds, logs)
+            else:
+                from dpcheck_engine._fast.schedule import checked_schedule
 
-    if schedule.reason:
-        warnings.warn(f"samples ran one at a time: {schedule.reason}", LoopFallbackWarning, stacklevel=3)
-    if rehearsal.failure and rehearsal.missed:
-        warnings.warn(
-            f"loss_fn rejected every synthetic batch ({rehearsal.failure}), so terms that read no data "
-            "were clipped with each sample, and writes to the model's state were not kept",
-            stacklevel=3,
+                samples = checked_schedule(problem, data_free, bounds, logs, search.pair)
+            for batch in problem.read(batches):
+                samples.run(Batch(batch))
+            search.look_for_hidden_state(logs)
+        except Leak as leak:
+            from dpcheck_engine._core.locating import line_that_writes
+
+            search.forget()
+            source = line_that_writes(problem, leak.slots, leak.batches)
+            raise StateLeakError({slot.name for slot in leak.slots}, source) from None
+        _warn_of(samples)
+        problem.randomness.finish(keeps_a_draw=not data_free.unsteady.isdisjoint(data_free.writes))
+        with torch.no_grad(), internals.no_autocast():
+            for write in data_free.writes.values():
+                write.apply()
+    return _result(samples, path)
+
+
+def check_path(path: Any) -> None:
+    if path not in ("vectorised", "loop"):
+        raise ValueError(f'path must be "vectorised" or "loop", not {path!r}')
+
+
+def _warn_of(samples: Loop) -> None:
+    problem, logs = samples.problem, samples.logs
+    if samples.reason:
+        warn(f"samples ran one at a time: {samples.reason}", LoopFallbackWarning)
+    if samples.missed:
+        warn(
+            f"loss_fn rejected every synthetic batch ({samples.data_free.failure}), so terms that read no "
+            "data were clipped with each sample, and writes to the model's state were not kept"
         )
-    with torch.no_grad(), internals.no_autocast():
-        for write in rehearsal.writes.values():
-            write.apply()
-    like = next(iter(problem.parameters.values()))
+    if problem.unfrozen:
+        warn(
+            f"loss_fn{at(source_of([], problem.loss_fn))} unfreezes {listed(problem.unfrozen)}, which is "
+            "undone, so they are not trained. Call requires_grad_(True) between steps."
+        )
+    if logs.lost:
+        from dpcheck_engine._core.locating import line_that_writes
+
+        names = {slot.name for slot in logs.lost}
+        logs.warned |= names
+        source = line_that_writes(problem, set(logs.lost), logs.lost.values())
+        warn(
+            f"what the samples write into {listed(names)}{at(source)} is not kept, so that no record can "
+            "reach another through it. To log values, append them to a list outside the model, or read each "
+            "sample's loss from `training.not_private.losses` or the result's `losses`."
+        )
+
+
+def _result(samples: Loop, path: Path) -> ClippedGradients:
+    like = next(iter(samples.problem.parameters.values()))
     dtype = sum_dtype(like.real.dtype)
-    norms = torch.tensor(schedule.norms, dtype=torch.float64, device="cpu")
+    norms = torch.tensor(samples.norms, dtype=torch.float64, device="cpu")
     return ClippedGradients(
-        sums=totals.sums(),
+        sums=samples.totals.sums(),
         penalty={
             name: grad.detach().to(sum_dtype(grad.dtype), memory_format=torch.contiguous_format, copy=True)
-            for name, grad in rehearsal.penalty.items()
+            for name, grad in samples.data_free.penalty.items()
         },
         norms=norms.to(dtype).to(like.device),
-        losses=torch.tensor(schedule.losses, dtype=torch.float64, device="cpu").to(dtype).to(like.device),
+        losses=torch.tensor(samples.losses, dtype=torch.float64, device="cpu").to(dtype).to(like.device),
         non_finite=int(norms.isnan().sum()),
-        path="loop" if schedule.reason else "vectorised",
-        reason=schedule.reason,
-        source=schedule.source,
+        path="loop" if samples.reason else path,
+        reason=samples.reason,
+        source=samples.source,
     )

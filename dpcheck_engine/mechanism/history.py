@@ -7,9 +7,11 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from dpcheck_engine._base.errors import BudgetExceededError
+from dpcheck_engine._base.arguments import not_negative, positive, whole
+from dpcheck_engine._base.errors import BudgetExceededError, CheckpointError
 from dpcheck_engine.mechanism.accounting import Accountant, Mechanism, shown
-from dpcheck_engine.mechanism.settings import not_negative, positive, whole
+
+FORMAT, VERSION = "dpcheck history", 1
 
 
 class Run(NamedTuple):
@@ -56,11 +58,24 @@ class History:
     def epsilon(self, delta: float, current: Mechanism, more_steps: int = 0) -> float:
         return self._accountant.epsilon(self._counts + Counter({current: more_steps}), current, delta)
 
-    def state(self) -> dict[str, list[float]]:
-        return {key: [*run.mechanism, run.steps] for key, run in self._runs.items()}
+    def state_dict(self) -> dict[str, Any]:
+        return with_runs({key: [*run.mechanism, run.steps] for key, run in self._runs.items()})
 
-    def parse(self, state: Mapping[str, Any]) -> dict[str, Run]:
-        """Return the runs of a saved `state`, ready to merge."""
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Merge all of its runs, or none."""
+        if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+            raise CheckpointError("this is no privacy history: pass what state_dict() returned")
+        if state.get("version") != VERSION:
+            raise CheckpointError(
+                f"the history has format version {state.get('version')!r}, "
+                f"and this dpcheck reads version {VERSION}"
+            )
+        try:
+            self.merge(self._parse(state["runs"]))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise CheckpointError(f"the privacy history is damaged: {error}") from error
+
+    def _parse(self, state: Mapping[str, Any]) -> dict[str, Run]:
         runs = {}
         for key, (rate, noise, steps) in state.items():
             mechanism = Mechanism(positive("a sample rate", rate), not_negative("a noise multiplier", noise))
@@ -100,6 +115,11 @@ class Budget:
             f"{mechanism.noise_multiplier!r} would take epsilon to {shown(spent)} at delta {self._delta!r}, "
             f"past target_epsilon={self._epsilon!r}. {taken} steps have been counted."
         )
+
+
+def with_runs(runs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the state dict of a history. A checkpoint stores its runs alone."""
+    return {"format": FORMAT, "version": VERSION, "runs": runs}
 
 
 def new_token() -> str:

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
-
-from dpcheck_engine._base.internals import TWISTER
 
 _BLOCK = 16
 _ZEROS = 1 << 16
@@ -62,26 +58,3 @@ class Stream:
 @functools.cache
 def _zeros() -> memoryview:
     return memoryview(bytes(_ZEROS))
-
-
-@contextlib.contextmanager
-def secret_torch_seed(stream: Stream, devices: set[torch.device]) -> Iterator[None]:
-    """Give dropout and augmentation secret random numbers, and leave the user's generators as they were.
-
-    Under a known seed, one more record would shift every later record's dropout mask in a known way,
-    and the generator's state after a step would tell how many records were drawn.
-    """
-    modules = {d: torch.get_device_module(d) for d in devices if d.type != "cpu"}
-    host, saved = torch.get_rng_state(), {d: module.get_rng_state(d) for d, module in modules.items()}
-    try:
-        # A seed sets only 32 bits of the host's generator, few enough to try them all.
-        state = torch.Generator("cpu").manual_seed(0).get_state()
-        state[TWISTER] = stream.integers(TWISTER.stop - TWISTER.start, torch.uint8)
-        torch.set_rng_state(state)
-        for device, module in modules.items():
-            module.set_rng_state(stream.generator(device).get_state(), device)
-        yield
-    finally:
-        torch.set_rng_state(host)
-        for device, module in modules.items():
-            module.set_rng_state(saved[device], device)

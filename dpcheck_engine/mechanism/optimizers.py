@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,21 +19,6 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
     needs_closure = closure is not None and closure.default is inspect.Parameter.empty
     if needs_closure or isinstance(optimizer, torch.optim.SparseAdam):
         raise TypeError(f"{kind} cannot step from one dense gradient, which is all that a private step gives")
-
-
-def check_scheduler(scheduler: Any, optimizer: torch.optim.Optimizer) -> None:
-    """Raise now for what would otherwise fail only after a step has been spent."""
-    if not callable(getattr(scheduler, "step", None)):
-        raise TypeError(f"scheduler must have a step() method, which {scheduler!r} has not")
-    try:
-        inspect.signature(scheduler.step).bind()
-    except TypeError as error:
-        raise TypeError(
-            f"scheduler={type(scheduler).__name__} cannot step on its own ({error}). Call it between calls "
-            "of fit() or step(), with nothing that comes from the private records."
-        ) from None
-    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
-        raise ValueError("scheduler is for another optimizer than the one that this run steps")
 
 
 def held_by(optimizer: torch.optim.Optimizer, trainable: Mapping[str, Tensor]) -> list[Tensor]:
@@ -56,8 +40,18 @@ def held_by(optimizer: torch.optim.Optimizer, trainable: Mapping[str, Tensor]) -
     return held
 
 
-def as_gradient(noised: Tensor, parameter: Tensor) -> Tensor:
-    """Round to the parameter's dtype only now, and match its layout, as fused optimizers need."""
-    if parameter.is_contiguous():
-        return noised.to(parameter.dtype)
-    return torch.empty_like(parameter).copy_(noised)
+def set_gradients(held: list[Tensor], parameters: Mapping[str, Tensor], noised: dict[str, Tensor]) -> None:
+    """Set every `.grad` that the optimizer can see, and free `noised` on the way.
+
+    Optimizers skip what has no gradient, so momentum and weight decay move nothing that is frozen.
+    """
+    for tensor in held:
+        tensor.grad = None
+    while noised:
+        name, gradient = noised.popitem()
+        parameter = parameters[name]
+        # Round to the parameter's dtype only now, and match its layout, as fused optimizers need.
+        is_plain = parameter.is_contiguous()
+        parameter.grad = (
+            gradient.to(parameter.dtype) if is_plain else torch.empty_like(parameter).copy_(gradient)
+        )

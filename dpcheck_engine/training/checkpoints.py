@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from dpcheck_engine._base.errors import CheckpointError
-from dpcheck_engine.mechanism.history import History, Run
+from dpcheck_engine.mechanism.history import History, with_runs
+from dpcheck_engine.mechanism.private_gradients import PrivateGradients
 from dpcheck_engine.mechanism.ranks import Ranks
 
 FORMAT, VERSION = "dpcheck", 1
@@ -27,7 +28,7 @@ File = str | os.PathLike[str]
 
 class Owner(NamedTuple):
     optimizer: torch.optim.Optimizer
-    history: History
+    gradients: PrivateGradients
 
 
 def save(path: File, model: nn.Module, owners: Mapping[str, Owner], extra: Any) -> None:
@@ -41,9 +42,9 @@ def save(path: File, model: nn.Module, owners: Mapping[str, Owner], extra: Any) 
                 "optimizer": without_numpy(optimizer.state_dict()),
                 "optimizer_type": type(optimizer).__name__,
                 "parameter_groups": parameter_groups(model, optimizer),
-                "history": history.state(),
+                "history": gradients.state_dict()["runs"],
             }
-            for name, (optimizer, history) in owners.items()
+            for name, (optimizer, gradients) in owners.items()
         },
         "extra": without_numpy(extra),
     }
@@ -80,7 +81,7 @@ def load(path: File, model: nn.Module, owners: Mapping[str, Owner], ranks: Ranks
         content = _parse(path, data)
         del data
         try:
-            runs = _fit(content, model, owners)
+            _fit(content, model, owners)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             cause = f"it has no entry {error}" if isinstance(error, KeyError) else error
             raise CheckpointError(f"{path} does not fit this run: {cause}") from error
@@ -104,8 +105,8 @@ def load(path: File, model: nn.Module, owners: Mapping[str, Owner], ranks: Ranks
             optimizer.state, optimizer.param_groups = state, groups
         model.load_state_dict(weights)
         raise
-    for name, (_, history) in owners.items():
-        history.merge(runs[name])
+    for name, (_, gradients) in owners.items():
+        gradients.load_state_dict(with_runs(content["owners"][name]["history"]))
     return content.get("extra")
 
 
@@ -156,8 +157,8 @@ def _parse(path: File, data: bytes) -> dict[str, Any]:
     return content
 
 
-def _fit(content: dict[str, Any], model: nn.Module, owners: Mapping[str, Owner]) -> dict[str, dict[str, Run]]:
-    """Raise unless the content suits the model and the optimizers. Return each owner's runs."""
+def _fit(content: dict[str, Any], model: nn.Module, owners: Mapping[str, Owner]) -> None:
+    """Raise unless the content suits the model, the optimizers and the histories."""
     if content["owners"].keys() != owners.keys():
         raise ValueError(f"it is for {_whose(content['owners'])}, and this run for {_whose(owners)}")
     saved, live = content["model"], model.state_dict()
@@ -180,7 +181,10 @@ def _fit(content: dict[str, Any], model: nn.Module, owners: Mapping[str, Owner])
             if one != other:
                 odd = ", ".join(f"`{each}`" for each in sorted({*one} ^ {*other})[:5]) or "its order"
                 raise ValueError(f"the optimizer's parameter group {index} differs in {odd}")
-    return {name: history.parse(content["owners"][name]["history"]) for name, (_, history) in owners.items()}
+    for name, (_, gradients) in owners.items():
+        trial = History("")
+        for state in (gradients.state_dict(), with_runs(content["owners"][name]["history"])):
+            trial.load_state_dict(state)
 
 
 def _whose(owners: Mapping[str, Any]) -> str:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpcheck_engine._base.values import identical, overwrite
+from dpcheck_engine._base.arguments import count_steps
+from dpcheck_engine._base.errors import naming
+from dpcheck_engine._base.values import overwrite, same
+from dpcheck_engine.mechanism.ranks import Ranks
 from dpcheck_engine.training import checkpoints
 from dpcheck_engine.training.private_training import PrivateTraining
 
@@ -39,7 +41,7 @@ class Federation(Mapping[str, PrivateTraining]):
                     f"owners {other!r} and {name!r} share an optimizer, so one's moments would shape the "
                     "other's update. Build one for each."
                 )
-        self._model, self._ranks = first.model, first._ranks
+        self._model, self._ranks = first.model, Ranks(first.model)
 
     def __getitem__(self, owner: str) -> PrivateTraining:
         if owner not in self._trainings:
@@ -75,7 +77,7 @@ class Federation(Mapping[str, PrivateTraining]):
                 name: _widened(tensor) - _widened(start[name].to(tensor.device))
                 for name, tensor in self._movable().items()
                 if name in start and tensor.shape == start[name].shape
-                if tensor.requires_grad or not identical(tensor, start[name].to(tensor.device))
+                if tensor.requires_grad or not same(tensor, start[name].to(tensor.device))
             }
         finally:
             for name, tensor in self._movable().items():
@@ -100,10 +102,10 @@ class Federation(Mapping[str, PrivateTraining]):
         if isinstance(owners, str) or not names or len(set(names)) < len(names):
             raise ValueError(f"owners must be a list of distinct names, not {owners!r}")
         counts = self._afford(names, epochs, steps)
-        records = sum(self[name]._size for name in names)
+        records = sum(self[name].gradients.dataset_size for name in names)
         mean: dict[str, Tensor] = {}
         for owner, count in counts.items():
-            share = self[owner]._size / records
+            share = self[owner].gradients.dataset_size / records
             for name, moved in self.local_update(owner, steps=count).items():
                 mean[name] = mean[name].add_(moved, alpha=share) if name in mean else moved.mul_(share)
         for name, tensor in self._movable().items():
@@ -118,33 +120,24 @@ class Federation(Mapping[str, PrivateTraining]):
 
     def load(self, path: checkpoints.File) -> Any:
         """Restore a file with the same owners, as `PrivateTraining.load` does."""
-        extra = checkpoints.load(path, self._model, self._owners(), self._ranks)
-        for training in self.values():
-            training._resume()
-        return extra
+        return checkpoints.load(path, self._model, self._owners(), self._ranks)
 
     def _afford(self, owners: list[str], epochs: float | None, steps: int | None) -> dict[str, int]:
         with self._ranks.together("preparing a round", lambda: {"the owners": owners}):
-            counts = {name: self[name]._count_steps(epochs, steps) for name in owners}
+            own = {name: self[name].gradients for name in owners}
+            counts = {
+                name: count_steps(epochs, steps, g.dataset_size, g.batch_size) for name, g in own.items()
+            }
             for name, count in counts.items():
                 with naming(name):
-                    self[name]._require(count)
+                    own[name].require(count)
         return counts
 
     def _movable(self) -> dict[str, Tensor]:
         return dict(self._model.named_parameters()) | dict(self._model.named_buffers())
 
     def _owners(self) -> dict[str, checkpoints.Owner]:
-        return {name: training._owner() for name, training in self.items()}
-
-
-@contextlib.contextmanager
-def naming(owner: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"Raised for the owner {owner!r}.")
-        raise
+        return {name: checkpoints.Owner(each.optimizer, each.gradients) for name, each in self.items()}
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -6,15 +6,15 @@ import hashlib
 import itertools
 import json
 import os
-import warnings
 from typing import Any
 
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from dpcheck_engine._core.batch import is_array
+from dpcheck_engine._base.nested import is_array
+from dpcheck_engine._base.source import warn
+from dpcheck_engine._core.generators import secretly_seeded
 from dpcheck_engine.data.records import Records
-from dpcheck_engine.mechanism.keystream import Stream, secret_torch_seed
 from dpcheck_engine.mechanism.ranks import Ranks
 
 _RECORDS, _READS, _VALUES = 16, 48, 256
@@ -30,11 +30,10 @@ def compare_datasets(records: Records, ranks: Ranks) -> None:
     first = json.loads(ranks.bytes_of(0, json.dumps(own).encode()))
     with ranks.together("comparing the datasets"):
         if odd := [f"`{name}`" for name, digest in own.items() if first.get(name, digest) != digest]:
-            warnings.warn(
+            warn(
                 f"ranks 0 and {ranks.rank} read different values of {', '.join(odd)} at the same indices. "
                 "Every rank must pass the whole dataset in one order: otherwise a step can draw a record "
-                "twice, and epsilon does not hold.",
-                stacklevel=4,
+                "twice, and epsilon does not hold."
             )
 
 
@@ -48,7 +47,7 @@ def _selections(dataset: Any) -> list[Any]:
 def _steady_fields(records: Records) -> dict[str, str]:
     """Digest each field of a few records, unless it changes between reads, as an augmented one does."""
     seen: dict[str, dict[int, set[str]]] = {}
-    with secret_torch_seed(Stream(os.urandom(32)), set()):
+    with secretly_seeded(os.urandom(32)):
         for index in itertools.islice(itertools.cycle(records.spread(_RECORDS)), _READS):
             for name, value in records.read([index])[0].fields:
                 seen.setdefault(name, {}).setdefault(index, set()).add(_digest(_some_values(value)))

@@ -17,7 +17,7 @@ from cases import Net, mlp
 from torch import nn
 
 import dpcheck
-from dpcheck.tracing.sources import claim_as_user_code
+from dpcheck_engine._base.source import claim_as_user_code
 
 
 @pytest.fixture(autouse=True)

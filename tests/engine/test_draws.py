@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dpcheck_engine._core.bounds import parse_bounds
 from dpcheck_engine._fast import totals
+from dpcheck_engine._penalty.search import Search
 from dpcheck_engine.mechanism.gradients import accumulate
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -126,7 +127,7 @@ def test_physical_batches_and_steps_draw_anew():
 
     def step():
         loss_fn, bounds = lambda m, x: squash(m(x) + torch.randn(3)), parse_bounds(model, 1.0)
-        return accumulate(model, [x, x], loss_fn, bounds=bounds, template=None).losses
+        return accumulate(model, [x, x], loss_fn, bounds=bounds, search=Search([x])).losses
 
     assert len(torch.cat([step(), step()]).unique()) == 16
 

@@ -1,7 +1,7 @@
 """Bounds, the result's fields, errors, and what a call leaves alone."""
 
-import ast
 import math
+import queue
 import subprocess
 import sys
 import warnings
@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import dpcheck_engine
 from dpcheck_engine import LoopFallbackWarning, clipped_gradients
 from dpcheck_engine._core.bounds import parse_bounds
-from dpcheck_engine._penalty.template import Template
+from dpcheck_engine._penalty.search import Search
 from dpcheck_engine.mechanism.gradients import accumulate
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -164,22 +164,25 @@ def test_the_template_draws_nothing_from_the_users_generator():
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def keeping(where):
+    """Return a tensor of the samples' pass, from a queue, which no snapshot enters."""
+    holder = queue.SimpleQueue()
+
+    def loss_fn(model, batch):
+        holder.put(kept := where(batch[0]))
+        return squash(model(kept))
+
+    assert quietly(make_model(), make_batch(), loss_fn, 1.0).path == "vectorised"
+    return [holder.get() for _ in range(holder.qsize())][-2]  # The last pass is on the template.
+
+
 def test_tensor_kept_from_the_loss_explains_itself():
-    kept = []
-    quietly(make_model(), make_batch(), lambda m, b: kept.append(b[0]) or generic_loss(m, b), 1.0)
     with pytest.raises(RuntimeError, match="kept from inside loss_fn"):
-        kept[-1].sum()
+        keeping(lambda x: x).sum()
 
 
 def test_tensor_filled_in_the_loss_and_kept_holds_no_stale_values():
-    kept = []
-
-    def loss_fn(model, batch):
-        kept.append(torch.zeros(4).add_(batch[0][0]))
-        return squash(model(kept[-1]))
-
-    assert quietly(make_model(), make_batch(), loss_fn, 1.0).path == "vectorised"
-    assert kept[-1].isnan().all()
+    assert keeping(lambda x: torch.zeros(4).add_(x[0])).isnan().all()
 
 
 def counted():
@@ -198,33 +201,26 @@ def test_physical_batches_add_up_to_one_call():
     model.calls.zero_()
     pieces = ((piece,) for piece in (x[:3], x[:0], x[3:]))
     bounds = parse_bounds(model, 0.5)
-    parted = accumulate(model, pieces, with_penalty, bounds=bounds, template=Template((x[:0],)))
+    parted = accumulate(model, pieces, with_penalty, bounds=bounds, search=Search([(x[:0],)]))
     for field in ("sums", "penalty", "norms", "losses"):
         torch.testing.assert_close(getattr(parted, field), getattr(whole, field))
     assert model.calls == 1
 
 
 def test_a_kept_template_is_probed_once():
-    model, calls = counted(), []
-    template, bounds = Template(make_batch()), parse_bounds(model, 0.5)
+    model, calls = counted(), queue.SimpleQueue()
+    search, bounds = Search([make_batch()]), parse_bounds(model, 0.5)
 
     def step():
-        calls.clear()
+        before = calls.qsize()
         result = accumulate(
-            model, [], lambda m, b: calls.append(1) or with_penalty(m, b), bounds=bounds, template=template
+            model, [], lambda m, b: calls.put(1) or with_penalty(m, b), bounds=bounds, search=search
         )
-        return len(calls), result.penalty
+        return calls.qsize() - before, result.penalty
 
-    (first_calls, first), (second_calls, second) = step(), step()
-    assert first_calls > second_calls == 1
-    torch.testing.assert_close(first, second)
-
-
-def test_without_a_template_nothing_data_free_is_kept():
-    model = counted()
-    result = accumulate(model, [make_batch(1)], with_penalty, bounds=parse_bounds(model, 0.5), template=None)
-    assert not result.penalty and model.calls == 0
-    assert flat(result.sums).norm() == pytest.approx(0.5)
+    (first_calls, first), _, _, (later_calls, later) = (step() for _ in range(4))
+    assert first_calls > later_calls == 1
+    torch.testing.assert_close(first, later)
 
 
 def test_stale_bounds_are_an_error():
@@ -232,26 +228,7 @@ def test_stale_bounds_are_an_error():
     bounds = parse_bounds(model, 1.0)
     model[0].bias.requires_grad_(False)
     with pytest.raises(ValueError, match=r"requires_grad changed .* 0\.bias"):
-        accumulate(model, [], generic_loss, bounds=bounds, template=None)
-
-
-def packages_imported(pattern):
-    imported = set()
-    for file in Path(dpcheck_engine.__file__).parent.glob(pattern):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                imported |= {alias.name.partition(".")[0] for alias in node.names}
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                imported.add(node.module.partition(".")[0])
-    return imported - sys.stdlib_module_names
-
-
-def test_the_engine_imports_nothing_from_the_checker():
-    assert {"torch", "dpcheck"} & packages_imported("**/*.py") == {"torch"}
-
-
-def test_gradients_depend_on_torch_alone():
-    assert packages_imported("*.py") | packages_imported("_*/**/*.py") == {"torch", "dpcheck_engine"}
+        accumulate(model, [], generic_loss, bounds=bounds, search=Search([make_batch()]))
 
 
 def test_repeated_calls_show_the_warning_once():

@@ -1,8 +1,9 @@
-"""A kept template's pass is spared only where that cannot change the result."""
+"""A kept template's pass is spared on a schedule that no record touches."""
 
-import contextlib
-import copy
-import warnings
+import os
+import queue
+import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,16 +11,28 @@ import torch.nn.functional as F
 from engine.oracle import flat
 from torch import nn
 
-from dpcheck_engine import LoopFallbackWarning, StateLeakError
+from dpcheck_engine import StateLeakError
 from dpcheck_engine._core.bounds import parse_bounds
-from dpcheck_engine._penalty.template import Template
+from dpcheck_engine._penalty.search import Search
 from dpcheck_engine.mechanism.gradients import accumulate
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [
+    pytest.mark.usefixtures("float64"),
+    pytest.mark.filterwarnings("ignore:samples ran one at a time"),
+]
 
 
 def make_batch(size=4, length=3, label=0):
     return {"x": torch.randn(size, length, 4, dtype=torch.float64), "y": torch.full((size,), label)}
+
+
+BATCHES = [
+    (),
+    (make_batch(0),),
+    (make_batch(),),
+    (make_batch(label=1),),
+    (make_batch(length=5), make_batch()),
+]
 
 
 def data(model, batch):
@@ -31,157 +44,123 @@ def l2(model):
 
 
 class Run:
-    """Takes a first step with `before` as its loss, and keeps the template for the next ones."""
+    """Takes the first steps, in which the template always runs. A queue counts calls, since it is no state."""
 
-    def __init__(self, before=data, dropout=0.0):
+    def __init__(self, loss_fn=data, dropout=0.0):
         torch.manual_seed(0)
         self.model = nn.Sequential(nn.Linear(4, 6), nn.Dropout(dropout), nn.Tanh(), nn.Linear(6, 3))
         self.model.register_buffer("count", torch.zeros(()))
-        self.template = Template(make_batch(1))
-        self.step(before, make_batch())
+        self.model.settings = SimpleNamespace(on=False)
+        self.search, calls = Search([make_batch(1)]), queue.SimpleQueue()
+        self.calls, self.loss_fn = calls, lambda model, batch: calls.put(1) or loss_fn(model, batch)
+        for _ in range(3):
+            self.step(make_batch())
 
-    def step(self, loss_fn, *batches):
-        self.calls = 0
-
-        def counted(model, batch):
-            self.calls += 1
-            return loss_fn(model, batch)
-
-        bounds = parse_bounds(self.model, 0.5)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", LoopFallbackWarning)
-            warnings.filterwarnings("ignore", ".*catches the error of an op")
-            return accumulate(self.model, batches, counted, bounds=bounds, template=self.template)
+    def step(self, *batches):
+        before, bounds = self.calls.qsize(), parse_bounds(self.model, 0.5)
+        result = accumulate(self.model, batches, self.loss_fn, bounds=bounds, search=self.search)
+        self.passes = self.calls.qsize() - before
+        return result
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
 def test_a_plain_loss_is_called_once_for_each_physical_batch(dropout):
     run = Run(dropout=dropout)
-    run.step(data, make_batch(5), make_batch(2))
-    assert run.calls == 2
+    run.step(make_batch(5), make_batch(2))
+    assert run.passes == 2
 
 
-@pytest.mark.parametrize(
-    ("loss_fn", "batch"),
-    [
-        (data, make_batch(length=5)),
-        (data, make_batch() | {"flag": None}),
-        (data, make_batch() | {"x": torch.randn(4, 3, 4, dtype=torch.float64, requires_grad=True)}),
-        (lambda m, b: data(m, b) * (2 if b["y"] else 1), make_batch()),
-        (lambda m, b: data(m, b) * len(b["y"].nonzero()), make_batch()),
-    ],
-)
-def test_the_template_runs_where_the_samples_may_take_another_path(loss_fn, batch):
-    run = Run(loss_fn)
-    run.step(loss_fn, batch)
-    assert run.calls == 2
+@pytest.mark.parametrize("batches", BATCHES)
+def test_no_record_decides_when_the_template_runs(batches):
+    run, extra = Run(lambda m, b: data(m, b) * (2 if b["y"] else 1)), []
+    for _ in range(30):
+        run.step(*batches)
+        extra.append(run.passes - sum(len(batch["y"]) > 0 for batch in batches))
+    assert [step for step, passes in enumerate(extra, 3) if passes] == [16, 32]
+
+
+def set_attribute(model):
+    model.settings.on = True
 
 
 def counting(model, batch):
-    model.count += 1
+    model.count += model.settings.on
     return data(model, batch)
 
 
-def returned_later(late):
-    def loss_fn(model, batch):
-        own = data(model, batch)
-        return (own, own + l2(model))[late]
-
-    return loss_fn
-
-
-def through_a_handler(model, batch):
-    try:
-        own = data(model, batch) + torch.zeros(1)[batch["y"]].sum()
-    except IndexError:
-        own = data(model, batch) + l2(model)
-    return own
-
-
-def behind(call):
-    """A plain tensor takes the call, and the samples' stand-in raises."""
-
-    def loss_fn(model, batch):
-        loss = data(model, batch)
-        with contextlib.suppress(Exception):
-            call(batch["x"])
-            loss = loss + l2(model)
-        return loss
-
-    return loss_fn
-
-
-def with_a_retry(model, batch):
-    with contextlib.suppress(RuntimeError):
-        model[0].weight.t().view(-1)
+def clamping(model, batch):
+    model[0].weight.data.clamp_(-1, 1)
     return data(model, batch)
 
 
-def scaled(by):
-    return lambda m, b: data(m, b) + by(b) * l2(m)
-
-
-# The loss of the first step, that of the second, and whether the second then has a penalty.
-CHANGES = {
-    "a penalty begins": (data, lambda m, b: data(m, b) + l2(m), True),
-    "one that was computed is now returned": (returned_later(False), returned_later(True), True),
-    "one is no longer detached": (lambda m, b: data(m, b) + l2(m).detach(), returned_later(True), True),
-    "one begins that a new tensor scales": (data, scaled(lambda b: b["x"].new_ones(())), True),
-    "one begins on the template's branch": (data, lambda m, b: data(m, b) + (l2(m) if b["y"] else 0), False),
-    "one begins beside a branch": (data, lambda m, b: data(m, b) * (2 if b["y"] else 1) + l2(m), True),
-    "one begins behind a format": (data, behind(lambda x: f"{x.sum():.3f}"), True),
-    "one begins behind a subclass": (data, behind(lambda x: x.as_subclass(torch.Tensor)), True),
-    "one begins beside an old handler": (with_a_retry, lambda m, b: with_a_retry(m, b) + l2(m), True),
-    "a counter begins": (data, counting, False),
-    "a factor stops reading data": (
-        scaled(lambda b: b["x"].mean()),
-        scaled(lambda b: torch.ones(())),
-        False,
+# The loss, and what switches its penalty on between two steps.
+SWITCHES = {
+    "an attribute": (lambda m, b: data(m, b) + (l2(m) if m.settings.on else 0), set_attribute),
+    "a buffer": (lambda m, b: data(m, b) + (l2(m) if m.count else 0), lambda m: m.count.add_(1)),
+    "a list of a buffer": (
+        lambda m, b: data(m, b) + (l2(m) if m.count.tolist() else 0),
+        lambda m: m.count.add_(1),
     ),
-    "a handler begins to add one": (lambda m, b: data(m, b) + torch.zeros(1).sum(), through_a_handler, False),
+    "a weight": (lambda m, b: data(m, b) + (l2(m) if l2(m) > 99 else 0), lambda m: m[0].weight.data.mul_(99)),
+    "a factor that stops reading data": (
+        lambda m, b: data(m, b) + (torch.ones(()) if m.settings.on else b["x"].mean()) * l2(m),
+        set_attribute,
+    ),
 }
-BATCHES = [
-    (),
-    (make_batch(0),),
-    (make_batch(),),
-    (make_batch(label=1),),
-    (make_batch(length=5), make_batch()),
-]
 
 
-@pytest.mark.parametrize("name", CHANGES)
-def test_no_record_decides_the_penalty_or_the_state(name):
-    before, after, has_penalty = CHANGES[name]
-    for batches in BATCHES:
-        run = Run(before)
-        result = run.step(after, *batches)
-        wanted = {"0.weight": 2 * run.model[0].weight} if has_penalty else {}
-        torch.testing.assert_close(result.penalty, wanted)
-        assert run.model.count == (after is counting)
+@pytest.mark.parametrize("name", SWITCHES)
+@pytest.mark.parametrize("batches", BATCHES)
+def test_a_penalty_that_begins_is_found_at_once_whatever_the_batch_holds(name, batches):
+    loss_fn, switch_on = SWITCHES[name]
+    run = Run(loss_fn)
+    assert not run.step(*batches).penalty
+    switch_on(run.model)
+    torch.testing.assert_close(run.step(*batches).penalty, {"0.weight": 2 * run.model[0].weight})
+
+
+@pytest.mark.parametrize("batches", BATCHES)
+def test_a_write_that_begins_is_kept_at_once(batches):
+    run = Run(counting)
+    set_attribute(run.model)
+    run.step(*batches)
+    assert run.model.count == 1
+
+    run = Run(clamping)
+    run.model[0].weight.data.mul_(99)
+    run.step(*batches)
+    assert run.model[0].weight.abs().max() == 1
+
+
+def test_a_write_on_a_random_branch_is_no_leak():
+    def loss_fn(model, batch):
+        if random.random() < 0.2:
+            model.count += 1
+        return data(model, batch)
+
+    random.seed(2)
+    run = Run(loss_fn)
+    for _ in range(12):
+        run.step(make_batch())
+    assert 0 < run.model.count < 15
 
 
 @pytest.mark.parametrize("batches", BATCHES[::2])
-def test_a_term_that_the_graph_hides_is_found_at_a_fixed_step(batches):
-    before, after, _ = CHANGES["a factor stops reading data"]
-    run = Run(before)
-    assert [bool(run.step(after, *batches).penalty) for _ in range(18)] == [False] * 15 + [True] * 3
-
-
-@pytest.mark.parametrize("name", [name for name in CHANGES if CHANGES[name][2]] + ["a counter begins"])
-def test_the_sums_are_those_of_a_new_template(name):
-    before, after, _ = CHANGES[name]
-    run, batch = Run(before), make_batch()
-    fresh = copy.copy(run)
-    fresh.template = Template(batch)
-    torch.testing.assert_close(flat(run.step(after, batch).sums), flat(fresh.step(after, batch).sums))
+def test_a_term_that_hidden_state_switches_on_is_clipped_until_a_fixed_step(batches, monkeypatch):
+    run = Run(lambda m, b: data(m, b) + (99 * l2(m) if "DPCHECK_TEST_PENALTY" in os.environ else 0))
+    monkeypatch.setenv("DPCHECK_TEST_PENALTY", "1")
+    results = [run.step(*batches) for _ in range(15)]
+    assert [bool(result.penalty) for result in results] == [False] * 13 + [True] * 2
+    assert all(flat(result.sums).norm() <= 0.5 * len(result.norms) for result in results)
 
 
 def test_a_late_write_of_data_is_refused():
     def leaking(model, batch):
-        model.count += batch["x"].sum()
+        if batch["y"] == 2:
+            model.count += batch["x"].sum()
         return data(model, batch)
 
-    run = Run()
+    run = Run(leaking)
     with pytest.raises(StateLeakError, match="count"):
-        run.step(leaking, make_batch())
+        run.step(make_batch(label=2))
     assert run.model.count == 0

@@ -224,7 +224,7 @@ def test_a_version_1_file_still_loads():
     extra = training.load(HERE / "checkpoint_v1.pt")
     assert torch.equal(weights(training.model), extra["weights"])
     assert training.optimizer.state[training.model[0].weight]["step"] == 5
-    assert sorted(training._history.state().values()) == [[0.5, 2.0, 3], [0.5, 3.0, 2]]
+    assert sorted(training.gradients.state_dict()["runs"].values()) == [[0.5, 2.0, 3], [0.5, 3.0, 2]]
     training.step()
     assert training.steps == 6
 
@@ -234,10 +234,10 @@ def test_a_copy_counts_its_own_steps_even_at_the_address_of_its_original():
     history.record(mechanism)
     earlier = pickle.dumps(history)
     history.record(mechanism)
-    later = history.state()
+    later = history.state_dict()
     history.__dict__ = vars(pickle.loads(earlier))
     history.record(mechanism)
-    history.merge(history.parse(later))
+    history.load_state_dict(later)
     assert history.steps == 3
 
 

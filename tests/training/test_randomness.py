@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
+from dpcheck_engine._core.generators import secretly_seeded
 from dpcheck_engine.mechanism import noise, sampling
-from dpcheck_engine.mechanism.keystream import Keys, Stream, secret_torch_seed
+from dpcheck_engine.mechanism.keystream import Keys, Stream
 from dpcheck_engine.mechanism.noise import Normals, add_from_generator, scale_and_add_noise
 from dpcheck_engine.mechanism.sampling import poisson_sample
 
@@ -40,7 +41,7 @@ def test_keys_repeat_only_for_the_same_seed_rank_purpose_and_step():
 def test_torch_gets_a_whole_secret_state_and_its_own_back():
     before, seen = torch.get_rng_state(), []
     for number in (0, 0, 1):
-        with secret_torch_seed(stream(number), set()):
+        with secretly_seeded(bytes([number]) * 32):
             seen.append(torch.randn(20_000))
     assert torch.equal(torch.get_rng_state(), before)
     assert torch.equal(seen[0], seen[1])

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import os
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,10 +14,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Subset, default_collate
 from training.support import build, clipped_sum, loss_fn, make_data, make_model, movement, singles, with_l2
 
-from dpcheck_engine.data.collation import collate_by_default, on_device
-from dpcheck_engine.data.records import Draws, Records, _Task, _Work
-from dpcheck_engine.mechanism.keystream import Keys
-from dpcheck_engine.mechanism.settings import Settings
+from dpcheck_engine.data.collation import collate_by_default
+from dpcheck_engine.data.loader import Loader, _Task, _Work
+from dpcheck_engine.data.records import Records
 
 CPU = torch.device("cpu")
 Pair = collections.namedtuple("Pair", "x y")
@@ -28,9 +28,12 @@ class Record:
     y: object
 
 
-def drawn(dataset, **options):
-    settings = Settings(batch_size=len(dataset), max_grad_norm=1.0, noise_multiplier=1.0, **options)
-    return list(Draws(Records(dataset, settings), settings, Keys(None, 0), 1).batches(0, CPU))
+def drawn(dataset, collate_fn=None, max_physical_batch_size=None):
+    everything = SimpleNamespace(
+        draw=lambda: SimpleNamespace(indices=range(len(dataset))), discard=lambda: None
+    )
+    loader = Loader(Records(dataset, collate_fn, False), max_physical_batch_size, 0, None)
+    return [batch.on(CPU) for batch in loader.next(everything)[1]]
 
 
 def sequences(*lengths):
@@ -83,7 +86,7 @@ def test_what_default_collation_makes_of_lists():
         "words": ["a"],
         "mixed": [1, 0.5],
     }
-    (batch,) = (on_device(each, CPU) for each in collate_by_default([record, record]))
+    (batch,) = (each.on(CPU) for each in collate_by_default([record, record]))
     assert batch["grid"].shape == (2, 2, 2) and batch["none"].shape == (2, 0)
     assert batch["mixed"].dtype == torch.float32
     assert (batch["ragged"], batch["words"]) == ([[[1], [2, 3]]] * 2, [["a"]] * 2)
@@ -225,13 +228,12 @@ def test_workers_give_the_same_steps_and_survive_a_failure(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:This process .* is multi-threaded")
 def test_a_worker_sends_one_message_however_many_shapes_it_read():
-    settings = Settings(batch_size=3, max_grad_norm=1.0, noise_multiplier=1.0)
-    message, _ = _Work(Records(sequences(1, 2, 3), settings))[_Task([0, 1, 2], True, bytes(32))]
+    message, _ = _Work(Records(sequences(1, 2, 3), None, False))[_Task([0, 1, 2], True, bytes(32))]
     assert isinstance(message, bytes) and len(pickle.loads(message)) == 3
 
     unsendable = [{"x": record, "call": lambda: None} for record in sequences(2, 2)]
     with pytest.raises((AttributeError, pickle.PicklingError), match="local object"):
-        drawn(unsendable, num_workers=1)
+        build(data=unsendable, loss=lambda m, b: unmasked_mean(m, b["x"]), num_workers=1).step()
 
 
 @pytest.mark.parametrize("reuser", ["dataset", "collate_fn"])

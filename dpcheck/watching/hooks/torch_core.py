@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from dpcheck.batches import tensors_in
 from dpcheck.tracing.births import recording_births
-from dpcheck.tracing.sources import author_of, claim_as_user_code
 from dpcheck.watching import fingerprints, internals
 from dpcheck.watching.labels import LOADED, NOTHING, Labels, Scaled
 from dpcheck.watching.loop import Failed, Loop, Observer
 from dpcheck.watching.models import bare
 from dpcheck.watching.passes import observe_backward
 from dpcheck.watching.sites import here
+from dpcheck_engine._base.source import author_of, claim_as_user_code
 
 _MOST_SAVED = 4096
 

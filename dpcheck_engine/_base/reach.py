@@ -1,0 +1,309 @@
+"""Finds everything mutable that a model and its loss can reach.
+
+The walk goes through containers and attributes, and through the user's own code: closures, the globals
+that it names, default arguments, classes and modules. A library's code is not followed, since its globals
+are caches and registries.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import io
+import queue
+import random
+import socket
+import sys
+import threading
+from array import array
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from dpcheck_engine._base import internals
+from dpcheck_engine._base.authors import author_of_class, author_of_module, names_in, package_of
+from dpcheck_engine._base.nested import ATOMS
+from dpcheck_engine._base.source import author_of, code_of
+from dpcheck_engine._base.tables import (
+    STANDARD_HOLDERS,
+    attribute_view,
+    attributes_of,
+    cell_view,
+    class_view,
+    globals_view,
+)
+
+# Longer containers are vocabularies and data sets. They are put back, but their entries are not searched.
+LONGEST_SEARCHED = 1_000
+MOST_OBJECTS = 20_000
+# A library's object may point at a whole program, so only this many are followed in a row.
+LIBRARY_DEPTH = 3
+
+_HANDLES = (io.IOBase, socket.socket, threading.Thread, threading.Condition, threading.Event, queue.Queue)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+
+
+class Owner(enum.IntEnum):
+    """Whose a piece of state is. A loss that is a module counts as part of the model."""
+
+    OUTSIDE = 0
+    ATTRIBUTE = 1
+    UNSAVED_BUFFER = 2
+    STATE_DICT = 3
+
+
+class Table(NamedTuple):
+    """A dict or a `View`. `owners` overrides `owner` for some keys."""
+
+    prefix: str
+    live: Any
+    owner: Owner
+    owners: Callable[[Any], Owner] | None = None
+
+
+class Held(NamedTuple):
+    name: str
+    live: Any
+    owner: Owner
+
+
+class Reach:
+    """What the walk found, each thing once, under the name by which it was first met.
+
+    Attributes:
+        empty_tables: Dicts with no entry, as (prefix, key, dict, owner). Each module has a dozen.
+        generators: Python's, NumPy's and torch's random generators.
+        iterators: Each table and key that holds an iterator whose state cannot be read.
+        is_partial: Whether the walk stopped at an object, which the loss may still read.
+    """
+
+    def __init__(self, model: nn.Module, loss_fn: object) -> None:
+        self.tables: list[Table] = []
+        self.empty_tables: list[tuple[str, Any, Any, Owner]] = []
+        self.tensors: list[Held] = []
+        self.collections: list[Held] = []
+        self.arrays: list[Held] = []
+        self.generators: list[Any] = []
+        self.iterators: list[tuple[Table, Any]] = []
+        self.is_partial = False
+        self._seen: dict[int, Any] = {}
+        # The model's own comes first, so that what the loss reaches too is known as the model's.
+        self._inside: deque[tuple[str, Any, Owner, int]] = deque()
+        self._outside: deque[tuple[str, Any, Owner, int]] = deque()
+        self._globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        self._modules: list[ModuleType] = []
+        self._attribute_names: set[str] = set()
+        # The user's own package may be installed, as a library is.
+        code = code_of(loss_fn)
+        installed = code is not None and author_of(code.co_filename) == "library"
+        self._own_package = package_of(getattr(loss_fn, "func", loss_fn)) if installed else None
+
+        roots = [("", model)]
+        if isinstance(criterion := getattr(loss_fn, "__self__", loss_fn), nn.Module):
+            roots.append(("loss_fn", criterion))
+        for prefix, root in roots:
+            for name, module in root.named_modules(prefix=prefix):
+                self._push(name, module, Owner.ATTRIBUTE)
+        self._children = set(self._seen)
+        for name, module, owner, _ in list(self._inside):
+            self._add_registries(f"{name}." if name else "", module, owner, saved=True)
+        self._push("loss_fn", loss_fn, Owner.OUTSIDE)
+        self._walk()
+
+    def _walk(self) -> None:
+        limit = len(self._seen) + MOST_OBJECTS
+        while self._inside or self._outside:
+            name, value, owner, depth = (self._inside or self._outside).popleft()
+            if len(self._seen) < limit or isinstance(value, (nn.Module, Tensor)):
+                kind: type = type(value)
+                _visitor(kind)(self, name, value, owner, depth)
+            else:
+                self.is_partial = True
+            if not self._inside and not self._outside:
+                for module in self._modules:
+                    self._name_globals(vars(module), self._attribute_names)
+        for table, names in self._globals.values():
+            self._add_table(Table("", globals_view(table, names), Owner.OUTSIDE), None)
+
+    def _push(self, name: str, value: Any, owner: Owner, depth: int = LIBRARY_DEPTH) -> None:
+        if type(value) not in ATOMS and id(value) not in self._seen:
+            self._seen[id(value)] = value
+            (self._inside if owner else self._outside).append((name, value, owner, depth))
+
+    def _add_table(self, table: Table, depth: int | None) -> None:
+        """Note a table, and follow its entries unless `depth` is None."""
+        self.tables.append(table)
+        prefix, live, owner, owners = table
+        self._seen[id(live)] = live
+        if isinstance(live, dict) and len(live) > LONGEST_SEARCHED:
+            return
+        for key, value in list(live.items()):
+            kind: type = type(value)
+            if kind in ATOMS:
+                continue
+            if kind is OrderedDict and not value and "hook" in str(key):
+                if id(value) not in self._seen:
+                    self._seen[id(value)] = value
+                    self.empty_tables.append((prefix, key, value, min(owner, Owner.ATTRIBUTE)))
+            elif _visitor(kind) is Reach._iterator:
+                self.iterators.append((table, key))
+            elif depth is not None:
+                self._push(f"{prefix}{key}", value, owners(key) if owners else owner, depth)
+
+    def _add_registries(self, prefix: str, module: nn.Module, owner: Owner, *, saved: bool) -> None:
+        parameters, buffers, children, unsaved = internals.registries(module)
+
+        def owners(key: str) -> Owner:
+            if not saved or (key not in parameters and key not in buffers):
+                return owner
+            return Owner.UNSAVED_BUFFER if key in unsaved else Owner.STATE_DICT
+
+        if isinstance(module, torch.jit.ScriptModule):
+            view = attribute_view(module, internals.script_attributes(module))
+            self._add_table(Table(prefix, view, owner, owners), LIBRARY_DEPTH)
+            for name, child in module.named_children():
+                self._push(f"{prefix}{name}", child, owner)
+        else:
+            for registry in (parameters, buffers, children):
+                self._add_table(Table(prefix, registry, owner, owners), LIBRARY_DEPTH)
+
+    def _module(self, name: str, module: nn.Module, owner: Owner, depth: int) -> None:
+        prefix, owner = f"{name}." if name else "", min(owner, Owner.ATTRIBUTE)
+        if id(module) not in self._children:
+            self._add_registries(prefix, module, owner, saved=False)
+        self._add_table(Table(prefix, vars(module), owner), LIBRARY_DEPTH)
+        self._push(type(module).__name__, type(module), Owner.OUTSIDE)
+
+    def _tensor(self, name: str, tensor: Tensor, owner: Owner, depth: int) -> None:
+        if not nn.parameter.is_lazy(tensor):
+            self.tensors.append(Held(name, tensor, owner))
+            self._add_table(Table(f"{name}.", vars(tensor), min(owner, Owner.ATTRIBUTE)), depth)
+
+    def _array(self, name: str, value: Any, owner: Owner, depth: int) -> None:
+        if not hasattr(value, "filename"):  # One that maps a file is a file.
+            self.arrays.append(Held(name, value, owner))
+
+    def _generator(self, name: str, value: Any, owner: Owner, depth: int) -> None:
+        self.generators.append(value)
+
+    def _iterator(self, name: str, value: Any, owner: Owner, depth: int) -> None:
+        """Only a table can be given another object in its place, so that is where they are noted."""
+
+    def _container(self, name: str, value: Any, owner: Owner, depth: int) -> None:
+        if isinstance(value, dict):
+            self._add_table(Table(f"{name}.", value, owner), depth)
+        else:
+            if not isinstance(value, (tuple, frozenset)):
+                self.collections.append(Held(name, value, owner))
+            for index, item in enumerate(list(value) if len(value) <= LONGEST_SEARCHED else ()):
+                if type(item) not in ATOMS:
+                    self._push(f"{name}.{index}", item, owner, depth)
+        if type(value).__module__ not in ("builtins", "collections"):
+            self._object(name, value, owner, depth)
+
+    def _object(self, name: str, value: Any, owner: Owner, depth: int) -> None:
+        tables = attributes_of(value)
+        self.is_partial |= package_of(type(value)) == "dpcheck_engine"
+        if self._is_users(type(value)):
+            depth = LIBRARY_DEPTH
+            self._push(type(value).__name__, type(value), Owner.OUTSIDE)
+        elif not isinstance(value, STANDARD_HOLDERS):
+            # A writer, a connection or a worker pool must not be rolled back.
+            values = (each for table in tables for _, each in list(table.items()))
+            if (depth := depth - 1) < 0 or any(map(_is_handle, map(type, values))):
+                self.is_partial |= bool(tables)
+                return
+        for table in tables:
+            self._add_table(Table(f"{name}.", table, owner), depth)
+
+    def _function(self, name: str, function: FunctionType, owner: Owner, depth: int) -> None:
+        code = function.__code__
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        if author_of(code.co_filename) != "user" and package_of(function) != self._own_package:
+            # A decorator's own state is the library's, and what it wraps may be the user's.
+            for wrapped in filter(callable, cell_view(function, cells).read().values()):
+                self._push(name, wrapped, Owner.OUTSIDE, 0)
+            return
+        if cells := {key: cell for key, cell in cells.items() if id(cell) not in self._seen}:
+            self._seen.update({id(cell): cell for cell in cells.values()})
+            self._add_table(Table("", cell_view(function, cells), Owner.OUTSIDE), LIBRARY_DEPTH)
+        own = function.__name__
+        self._add_table(Table(f"{own}.", vars(function), Owner.OUTSIDE), LIBRARY_DEPTH)
+        positional = zip(
+            code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False
+        )
+        for key, default in (*positional, *(function.__kwdefaults__ or {}).items()):
+            self._push(key, default, Owner.OUTSIDE)
+        names = names_in(code)
+        self._attribute_names |= names.attributes
+        self._name_globals(function.__globals__, names.globals)
+        for module in names.imports:
+            self._push(module, sys.modules.get(module), Owner.OUTSIDE)
+
+    def _name_globals(self, table: dict[str, Any], names: Collection[str]) -> None:
+        known = self._globals.setdefault(id(table), (table, set()))[1]
+        for name in sorted(set(names) - known):
+            known.add(name)
+            self._push(name, table.get(name), Owner.OUTSIDE)
+
+    def _wrapper(self, name: str, value: Any, owner: Owner, depth: int) -> None:
+        """A method, a partial, a property or the like."""
+        for key in ("__self__", "__func__", "__wrapped__", "func", "args", "keywords", "fget", "fset"):
+            self._push(name, getattr(value, key, None), Owner.OUTSIDE)
+
+    def _class(self, name: str, kind: type, owner: Owner, depth: int) -> None:
+        if self._is_users(kind):
+            self._add_table(Table(f"{kind.__name__}.", class_view(kind), Owner.OUTSIDE), LIBRARY_DEPTH)
+            methods = [member for member in vars(kind).values() if isinstance(member, FunctionType)]
+            for part in (*methods, *kind.__bases__):
+                self._push(name, part, Owner.OUTSIDE)
+
+    def _python_module(self, name: str, module: ModuleType, owner: Owner, depth: int) -> None:
+        if (
+            author_of_module(module.__name__) == "user"
+            or module.__name__.partition(".")[0] == self._own_package
+        ):
+            self._modules.append(module)
+
+    def _nothing(self, name: str, value: Any, owner: Owner, depth: int) -> None:
+        """The records are no state: a loss must read them from its batch alone."""
+
+    def _is_users(self, kind: type) -> bool:
+        return author_of_class(kind) == "user" or package_of(kind) == self._own_package
+
+
+@functools.lru_cache(maxsize=4096)
+def _visitor(kind: type) -> Callable[[Reach, str, Any, Owner, int], None]:
+    numpy, numpy_random = sys.modules.get("numpy"), sys.modules.get("numpy.random")
+    generators = (numpy_random.Generator, numpy_random.RandomState) if numpy_random else ()
+    wrappers = (MethodType, BuiltinMethodType, functools.partial, staticmethod, classmethod, property)
+    for kinds, visit in (
+        (nn.Module, Reach._module),
+        (Tensor, Reach._tensor),
+        ((dict, list, tuple, set, frozenset, deque), Reach._container),
+        ((bytearray, array, *([numpy.ndarray] if numpy else ())), Reach._array),
+        ((Dataset, DataLoader, io.IOBase, random.SystemRandom, enum.Enum), Reach._nothing),
+        ((random.Random, torch.Generator, *generators), Reach._generator),
+        (FunctionType, Reach._function),
+        ((*wrappers, functools.cached_property, type(_visitor)), Reach._wrapper),
+        (type, Reach._class),
+        (ModuleType, Reach._python_module),
+    ):
+        if issubclass(kind, kinds):
+            return visit
+    return Reach._iterator if hasattr(kind, "__next__") and author_of_class(kind) != "user" else Reach._object
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_handle(kind: type) -> bool:
+    return issubclass(kind, (*_HANDLES, *_LOCKS)) or hasattr(kind, "__next__")

@@ -1,0 +1,100 @@
+"""Attributes, slots, closures, classes and globals, each read and written as a dict is."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from argparse import Namespace
+from collections import ChainMap, UserDict, UserList, UserString
+from collections.abc import Callable, Iterable
+from types import CellType, MemberDescriptorType, ModuleType, SimpleNamespace
+from typing import Any
+
+from dpcheck_engine._base.authors import author_of_class, package_of
+
+ABSENT: Any = object()
+STANDARD_HOLDERS = (SimpleNamespace, Namespace, UserDict, UserList, UserString, ChainMap, threading.local)
+
+
+class View:
+    """Named values of `holder`. `write` takes a key and a value, or `ABSENT` to delete it."""
+
+    def __init__(self, holder: Any, read: Callable[[], dict[str, Any]], write: Callable[..., None]) -> None:
+        self.holder, self.read, self._write = holder, read, write
+
+    def items(self) -> Iterable[tuple[str, Any]]:
+        return self.read().items()
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._write(key, value)
+
+
+def assign(table: Any, key: Any, value: Any) -> None:
+    if value is not ABSENT or isinstance(table, View):
+        table[key] = value
+    elif key in table:
+        del table[key]
+
+
+def attributes_of(value: Any) -> list[Any]:
+    """Return an object's attributes as live tables. Loggers, locks and the engine's own objects show none."""
+    kind: Any = type(value)
+    standard = package_of(kind) in sys.stdlib_module_names and author_of_class(kind) != "user"
+    if issubclass(kind, (type, ModuleType)) or package_of(kind) == "dpcheck_engine":
+        return []
+    if standard and kind not in STANDARD_HOLDERS:
+        return []
+    own = getattr(value, "__dict__", None)
+    tables: list[Any] = [own] if isinstance(own, dict) else []
+    if slots := _slots_of(kind):
+        tables.append(_descriptor_view(value, {key: (slot, value) for key, slot in slots.items()}))
+    return tables
+
+
+def cell_view(function: Any, cells: dict[str, CellType]) -> View:
+    contents = vars(CellType)["cell_contents"]
+    return _descriptor_view(function, {key: (contents, cell) for key, cell in cells.items()})
+
+
+def attribute_view(holder: Any, names: list[str]) -> View:
+    return View(
+        holder, lambda: {name: getattr(holder, name) for name in names}, functools.partial(setattr, holder)
+    )
+
+
+def class_view(kind: type) -> View:
+    def write(key: str, value: Any) -> None:
+        type.__delattr__(kind, key) if value is ABSENT else type.__setattr__(kind, key, value)
+
+    return View(kind, lambda: {k: v for k, v in vars(kind).items() if not k.startswith("__")}, write)
+
+
+def globals_view(table: dict[str, Any], names: set[str]) -> View:
+    """Only what is named: a signal handler or another thread may set the module's other globals."""
+    ordered = sorted(names)
+    return View(table, lambda: {n: table[n] for n in ordered if n in table}, functools.partial(assign, table))
+
+
+def _descriptor_view(holder: Any, places: dict[str, tuple[Any, Any]]) -> View:
+    def read() -> dict[str, Any]:
+        found = {}
+        for key, (descriptor, instance) in places.items():
+            with contextlib.suppress(AttributeError, ValueError):  # A slot or a cell that is not filled.
+                found[key] = descriptor.__get__(instance)
+        return found
+
+    def write(key: str, value: Any) -> None:
+        descriptor, instance = places[key]
+        descriptor.__delete__(instance) if value is ABSENT else descriptor.__set__(instance, value)
+
+    return View(holder, read, write)
+
+
+@functools.lru_cache(maxsize=4096)
+def _slots_of(kind: Any) -> dict[str, Any]:
+    members = (
+        item for base in kind.__mro__[::-1] if "__slots__" in vars(base) for item in vars(base).items()
+    )
+    return {name: member for name, member in members if isinstance(member, MemberDescriptorType)}

@@ -1,0 +1,184 @@
+"""The penalty's gradient and the writes to keep, from passes on one template.
+
+The first pass gives both. Further passes, with other values, sizes and seeds, weed out what only looks
+data-free. A mistake here costs accuracy and never privacy: whatever is found was made without a record.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from dpcheck_engine._base.snapshot import Slot, Write
+from dpcheck_engine._base.values import same
+from dpcheck_engine._core.backward import gradients
+from dpcheck_engine._core.data_free import ROUNDING, DataFree, differing, same_gradient
+from dpcheck_engine._core.problem import Leak, Problem
+from dpcheck_engine._core.taint import Taint
+from dpcheck_engine._core.terms import Term, Terms
+from dpcheck_engine._penalty.template import Recipe, Template
+
+_Choice = Callable[[list[Term]], list[Term]]
+
+
+@dataclass
+class Pass:
+    recipe: Recipe
+    loss: Tensor
+    terms: list[Term]
+    writes: dict[Slot, Write]
+    with_data: set[Slot]
+    gradient: dict[str, Tensor]
+    reads_state: bool
+
+
+class Prober:
+    """Runs the loss on one template.
+
+    Attributes:
+        first: The pass on the first recipe that the loss accepted, once `data_free` has been called.
+    """
+
+    def __init__(self, problem: Problem, template: Template) -> None:
+        self.problem, self.template = problem, template
+        self.first: Pass | None = None
+        self._failure: str | None = None
+
+    def data_free(self) -> DataFree:
+        template = self.template
+        first = self.first = self._first_accepted(template.recipes(), wanted=list)
+        if first is None or not (first.terms or first.writes):
+            return DataFree(known=first is not None, failure=None if first else self._failure)
+
+        recipe = first.recipe
+        summary = (len(first.terms), {slot.name for slot in first.writes}, first.with_data)
+        terms, dropped = first.terms, set(first.with_data)
+        unsteady, accumulating = set[Slot](), set[Slot]()
+        resized: list[Pass] = []
+        matched = len(terms)
+        if template.steady != summary:
+            for probe in filter(None, map(self._first_accepted, template.other_values(recipe))):
+                terms = _in_both(terms, probe.terms)
+                varying = differing(first.writes, probe.writes) - unsteady
+                # What differs between two passes on the same values is no sign of data: a clock, a new seed.
+                if varying - first.with_data and (control := self.run(recipe)):
+                    unsteady |= differing(first.writes, control.writes) - first.with_data
+                varying = varying - unsteady | first.with_data
+                accumulating |= self._refuse_carriers(varying, recipe, probe.recipe)
+                dropped |= varying
+            if probe_of_seed := self.run(replace(recipe, seed=1)):
+                terms = _in_both(terms, probe_of_seed.terms)
+                unsteady |= differing(first.writes, probe_of_seed.writes) - dropped
+            if terms or first.writes.keys() - dropped:
+                tried = (self._first_accepted(sized, _among(terms)) for sized in template.other_sizes(recipe))
+                resized = list(filter(None, tried))
+            matched = len(terms)
+            for probe in resized:
+                terms = _in_both(terms, probe.terms)
+                by_size = differing(first.writes, probe.writes) - dropped
+                dropped |= by_size
+                unsteady |= by_size
+
+        penalty = first.gradient if len(terms) == len(first.terms) else self._gradient(recipe, terms)
+        # Terms are matched by value, and one that is zero may still have a gradient that a size scales.
+        for probe in resized if penalty else ():
+            again = probe.gradient if len(terms) == matched else self._gradient(probe.recipe, terms)
+            if not same_penalty(again, penalty):
+                terms, penalty = [], {}
+        # A term that is zero now, as in a warm-up, has not shown what scales it.
+        proven = len(terms) == len(first.terms) and all(term.contribution() != 0 for term in terms)
+        if proven and dropped == first.with_data and not unsteady:
+            template.steady = summary
+        writes = {slot: write for slot, write in first.writes.items() if slot not in dropped}
+        return DataFree(penalty, writes, unsteady, accumulating, known=True)
+
+    def run(
+        self, *recipes: Recipe, wanted: _Choice | None = None, prepare: Callable[[], None] | None = None
+    ) -> Pass | None:
+        """Run each recipe from the state that the one before left, and describe the last.
+
+        The `wanted` terms are differentiated here, while the state is as their graph saw it.
+        """
+        problem, state = self.problem, self.problem.state
+        with problem.isolated():
+            if prepare:
+                prepare()
+            for recipe in recipes:
+                fields = self.template.fill(recipe)
+                taint = Taint(state, problem.randomness, fields, synthetic=True)
+                terms, loss = Terms(taint), None
+                try:
+                    with problem.randomness.of_template(recipe.seed), taint, terms:
+                        loss = problem.loss(self.template.batch.build(fields))
+                except Exception as error:
+                    # A loss may reject made-up values. A fault of its own shows on the real samples.
+                    self._failure = self._failure or f"{type(error).__name__}: {error}"
+                writes = state.changes()
+                with_data = taint.leaked(writes)
+                self.refuse({slot for slot in with_data if slot.is_registered}, recipe)
+                if loss is None:
+                    return None
+            assert loss is not None
+            found = terms.of(loss)
+            taint.following, gradient = False, {}
+            if wanted and found:
+                with problem.randomness.of_template(recipe.seed), taint, terms:
+                    gradient = gradients(wanted(found), problem.parameters)
+            values = [Term(value.detach().clone(), coefficient) for value, coefficient in found]
+            dense = {name: grad.to_dense() for name, grad in gradient.items()}
+            return Pass(recipe, loss.detach().clone(), values, writes, with_data, dense, taint.reads_state)
+
+    def refuse(self, slots: set[Slot], *recipes: Recipe) -> None:
+        if slots:
+            raise Leak(slots, *(functools.partial(self.template.build, recipe) for recipe in recipes))
+
+    def _first_accepted(self, recipes: Iterable[Recipe], wanted: _Choice | None = None) -> Pass | None:
+        return next(filter(None, (self.run(recipe, wanted=wanted) for recipe in recipes)), None)
+
+    def _refuse_carriers(self, slots: set[Slot], recipe: Recipe, other: Recipe) -> set[Slot]:
+        """Of slots that are given data, refuse those that the model keeps or that a later pass reads.
+
+        Return those in which data only builds up, as in a log or a metric.
+        """
+        self.refuse({slot for slot in slots if slot.is_registered}, recipe, other)
+        after_same, after_other = (
+            (self.run(recipe, recipe), self.run(other, recipe)) if slots else (None, None)
+        )
+        if after_same is None or after_other is None:
+            return set()
+        carried = slots & differing(after_same.writes, after_other.writes) & after_same.writes.keys()
+        moves_loss = not same(after_same.loss, after_other.loss, rounding=ROUNDING)
+        if (moves_loss or carried) and (control := self.run(recipe, recipe)):
+            moves_loss &= same(after_same.loss, control.loss, rounding=ROUNDING)
+            carried -= {s for s in differing(after_same.writes, control.writes) if s.owner}
+        # No pass needs a list that only grows.
+        kept = {slot for slot in carried if slot.owner and type(after_same.writes[slot].value) is not list}
+        self.refuse(slots if moves_loss else kept, recipe, other)
+        return carried
+
+    def _gradient(self, recipe: Recipe, terms: list[Term]) -> dict[str, Tensor]:
+        done = self.run(recipe, wanted=_among(terms)) if terms else None
+        return done.gradient if done else {}
+
+
+def same_penalty(one: dict[str, Tensor], other: dict[str, Tensor]) -> bool:
+    return one.keys() == other.keys() and all(same_gradient(one[name], other[name]) for name in one)
+
+
+def _among(terms: list[Term]) -> _Choice:
+    return lambda found: _in_both(found, terms)
+
+
+def _in_both(terms: list[Term], others: list[Term]) -> list[Term]:
+    unmatched = [term.contribution() for term in others]
+    kept = []
+    for term in terms:
+        own = term.contribution()
+        index = next((i for i, other in enumerate(unmatched) if same(own, other, rounding=ROUNDING)), None)
+        if index is not None:
+            del unmatched[index]
+            kept.append(term)
+    return kept

@@ -1,0 +1,392 @@
+"""Sampler, clipping, noise and accountant in one object, so that they cannot disagree."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpcheck_engine._base.arguments import (
+    count_steps,
+    not_negative,
+    probability,
+    warn_of_large_delta,
+    with_hints,
+)
+from dpcheck_engine._base.batch import Batch
+from dpcheck_engine._base.events import Event, announced
+from dpcheck_engine._base.source import warn
+from dpcheck_engine._core.bounds import Bounds, parse_bounds, trainable
+from dpcheck_engine._core.problem import LossFn
+from dpcheck_engine._penalty.search import Search
+from dpcheck_engine.mechanism import optimizers, trouble
+from dpcheck_engine.mechanism.accounting import Mechanism, noise_for
+from dpcheck_engine.mechanism.gradients import Path, accumulate
+from dpcheck_engine.mechanism.history import Budget, History, Run, new_token
+from dpcheck_engine.mechanism.keystream import Keys, Stream
+from dpcheck_engine.mechanism.noise import scale_and_add_noise
+from dpcheck_engine.mechanism.ranks import Ranks, refuse_wrappers
+from dpcheck_engine.mechanism.sampling import poisson_sample
+from dpcheck_engine.mechanism.settings import Settings
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One Poisson sample: the indices of its records on this rank. They are as private as the records."""
+
+    indices: tuple[int, ...] = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class NotPrivate:
+    """The last step's samples on this rank, as they are. Epsilon covers none of this.
+
+    Attributes:
+        losses: Each sample's loss, penalty included.
+        norms: Each sample's gradient norm before clipping, and NaN where it is not finite.
+        non_finite: How many samples were NaN or infinite, and so added nothing.
+    """
+
+    losses: Tensor = field(repr=False)
+    norms: Tensor = field(repr=False)
+    non_finite: int = field(repr=False)
+
+    @property
+    def batch_size(self) -> int:
+        """How many records were really drawn."""
+        return len(self.losses)
+
+    @property
+    def loss(self) -> float:
+        """The mean loss of the finite samples, or NaN if there are none."""
+        return float(self.losses[self.norms.isfinite()].mean())
+
+
+class PrivateGradients:
+    """The private part of DP-SGD, for a loop that the caller owns.
+
+    `draw` hands out a Poisson sample. `release` takes its batches and a loss, and sets each `.grad` to the
+    noised gradient. The optimizer's step is the caller's. No sum leaves this object without its noise, and
+    none without being counted.
+
+    Args:
+        model: Any module, not wrapped for Opacus or for distributed training.
+        optimizer: Holds every trainable parameter. It is never stepped here.
+        dataset: Only its length is read.
+        examples: Batches of public or made-up records, of which only fields, shapes and dtypes are read.
+            The penalty is computed on a synthetic batch like the first, and must be the same for the others.
+
+    `dpcheck.make_private` documents the other arguments.
+    """
+
+    @with_hints
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        dataset: Sized,
+        *,
+        examples: list[Any],
+        batch_size: int,
+        max_grad_norm: float | Mapping[str, float],
+        noise_multiplier: float | None = None,
+        target_epsilon: float | None = None,
+        target_delta: float | None = None,
+        epochs: float | None = None,
+        steps: int | None = None,
+        host_noise: bool = False,
+        path: Path = "vectorised",
+        seed: int | None = None,
+    ) -> None:
+        self._model, self._optimizer, self._dataset, self._seed = model, optimizer, dataset, seed
+        self._ranks = ranks = Ranks(model)
+        self._history = History(ranks.bytes_of(0, new_token().encode()).decode())
+        self._budget: Budget | None = None
+        self._planned_steps: int | None = None
+        self._pending: deque[Sample] = deque()
+        self._process, self._is_releasing = os.getpid(), False
+        self._searches: dict[torch.device, Search] = {}
+        self._not_private: NotPrivate | None = None
+        with announced(self._event("setup")), ranks.together("setting up", self._shared_facts):
+            self._settings = Settings(
+                dataset_size=len(dataset),
+                batch_size=batch_size,
+                noise_multiplier=noise_multiplier,
+                target_epsilon=target_epsilon,
+                target_delta=target_delta,
+                epochs=epochs,
+                steps=steps,
+                host_noise=host_noise,
+                path=path,
+                seed=seed,
+            )
+            self.max_grad_norm = max_grad_norm
+            refuse_wrappers(model)
+            optimizers.check_optimizer(optimizer)
+            optimizers.held_by(optimizer, trainable(model))
+            if type(examples) is not list or not examples:
+                raise TypeError("examples must be a list of one or more batches, as in examples=[batch]")
+            self._examples = [Batch(example) for example in examples]
+            self._keys = Keys(self._settings.seed, ranks.rank)
+            self.noise_multiplier = self._plan()
+            self._has_warned_of_steps = trouble.warn_of_uncounted_steps(optimizer, 0)
+            if target_delta is not None:
+                warn_of_large_delta(target_delta, self.dataset_size)
+            if seed is not None:
+                warn(
+                    f"seed={seed} makes the noise and the batches predictable, so this run is not private. "
+                    "Use it only in tests."
+                )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy must not release the samples that its original will.
+        return vars(self) | {"_pending": deque(), "_searches": {}}
+
+    @property
+    def dataset_size(self) -> int:
+        return self._settings.dataset_size
+
+    @property
+    def batch_size(self) -> int:
+        """The expected number of records in a step, over all ranks."""
+        return self._settings.batch_size
+
+    @property
+    def sample_rate(self) -> float:
+        return self.batch_size / self.dataset_size
+
+    @property
+    def planned_steps(self) -> int | None:
+        """The length of the run that `epochs` or `steps` gave."""
+        return self._planned_steps
+
+    @property
+    def steps(self) -> int:
+        """How many releases the accountant has counted, those of loaded histories included."""
+        return self._history.steps
+
+    @property
+    def pending(self) -> tuple[Sample, ...]:
+        """The samples that were drawn and are yet to be released, oldest first."""
+        return tuple(self._own_pending())
+
+    @property
+    def not_private(self) -> NotPrivate | None:
+        """Raw figures of the last release, for debugging. Epsilon does not cover them."""
+        return self._not_private
+
+    @property
+    def noise_multiplier(self) -> float:
+        """The noise's standard deviation, in bounds. It may be set between steps."""
+        return self._noise_multiplier
+
+    @noise_multiplier.setter
+    def noise_multiplier(self, value: float) -> None:
+        value = not_negative("noise_multiplier", value)
+        if value == 0:
+            warn("noise_multiplier=0 gives no privacy: epsilon is infinite")
+        self._noise_multiplier = value
+
+    @property
+    def max_grad_norm(self) -> float | Mapping[str, float]:
+        """One bound, or bounds by parameter or module name. It may be set between steps."""
+        return self._max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | Mapping[str, float]) -> None:
+        parse_bounds(self._model, value)
+        self._max_grad_norm = dict(value) if isinstance(value, Mapping) else value
+
+    def draw(self) -> Sample:
+        """Return the next sample. Several may be drawn ahead, and are released in that order."""
+        pending, size = self._own_pending(), self.dataset_size
+        stream = Stream(self._keys.key("sample", self.steps + len(pending) + self._is_releasing))
+        share = range(self._ranks.rank, size, self._ranks.size)
+        pending.append(Sample(tuple(poisson_sample(stream, share, self.batch_size, size))))
+        return pending[-1]
+
+    def discard(self) -> None:
+        """Drop the samples that were drawn ahead, as when an epoch ends, but never for what they hold."""
+        self._pending.clear()
+
+    def release(self, sample: Sample, batches: Iterable[Any], loss_fn: LossFn) -> None:
+        """Set each `.grad` to `(clipped sum + noise) / batch_size + penalty`, and count the step.
+
+        `batches` hold the sample's records between them, one row each, and no row depends on another record.
+        An empty sample has none. A release that fails before its noised gradient exists uses the sample up,
+        leaves every `.grad` None, and is not counted.
+
+        Raises:
+            BudgetExceededError: The step would pass `target_epsilon`.
+            StateLeakError: The model or the loss writes data into its state.
+            FloatingPointError: A weight is NaN, or the penalty's gradient is not finite.
+        """
+        if self._is_releasing:
+            raise RuntimeError("release() was called from inside a release")
+        with announced(self._event("release")):
+            with self._ranks.together("computing gradients", self._shared_facts):
+                self._take(sample)
+                # Read once, so that a hook that changes the settings in mid-step cannot part them.
+                mechanism, bounds = self._mechanism(), parse_bounds(self._model, self._max_grad_norm)
+                parameters = trainable(self._model)
+                held = optimizers.held_by(self._optimizer, parameters)
+                self.require(1)
+                optimizers.set_gradients(held, parameters, {})
+                self._is_releasing = True
+                try:
+                    gradients = self._noised(sample, batches, loss_fn, parameters, bounds, mechanism)
+                finally:
+                    self._is_releasing = False
+            self._history.record(mechanism)
+            self._ranks.add_up(gradients.values())
+            optimizers.set_gradients(held, parameters, gradients)
+
+    def require(self, steps: int) -> None:
+        """Raise `BudgetExceededError` unless `target_epsilon` has room for this many more steps."""
+        if self._budget is not None:
+            self._budget.require(self._mechanism(), steps)
+
+    def epsilon(self, delta: float | None = None) -> float:
+        """Return an upper bound on the epsilon of all counted steps, at `delta` or else `target_delta`."""
+        if delta is None and self._settings.target_delta is None:
+            raise TypeError("delta must be a number, as in epsilon(1e-5), not None: there is no target_delta")
+        delta = probability("delta", self._settings.target_delta if delta is None else delta)
+        if delta != self._settings.target_delta:
+            warn_of_large_delta(delta, self.dataset_size)
+        return self._history.epsilon(delta, self._mechanism())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the privacy history, as plain values. It holds no key."""
+        return self._history.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Add a history's steps to those counted, shared steps once, and drop the samples drawn ahead."""
+        with announced(self._event("load")):
+            self._history.load_state_dict(state)
+            self.discard()
+            if self._budget is not None:
+                self._budget.forget()
+
+    def _noised(
+        self,
+        sample: Sample,
+        batches: Iterable[Any],
+        loss_fn: LossFn,
+        parameters: dict[str, Tensor],
+        bounds: Bounds,
+        mechanism: Mechanism,
+    ) -> dict[str, Tensor]:
+        """Return this rank's share of the gradient."""
+        step, ranks, settings = self.steps, self._ranks, self._settings
+        trouble.refuse_nan(parameters, step)
+        self._has_warned_of_steps = self._has_warned_of_steps or trouble.warn_of_uncounted_steps(
+            self._optimizer, step
+        )
+        device = next(self._model.parameters()).device
+        if device not in self._searches:
+            self._searches = {device: Search([example.on(device) for example in self._examples])}
+        clipped = accumulate(
+            self._model,
+            _rows_of(sample, batches, device),
+            loss_fn,
+            bounds=bounds,
+            search=self._searches[device],
+            path=settings.path,
+            key=self._keys.key("passes", step),
+        )
+        self._not_private = NotPrivate(
+            losses=clipped.losses, norms=clipped.norms, non_finite=clipped.non_finite
+        )
+        trouble.check_result(self._model, clipped, step)
+
+        gradients = {name: clipped.sums[name].contiguous() for name in parameters}
+        # Independent draws add up in variance, to that of one draw.
+        deviation = mechanism.noise_multiplier * bounds.sensitivity / math.sqrt(ranks.size)
+        with torch.no_grad():
+            stream, on_host = Stream(self._keys.key("noise", step)), settings.host_noise
+            scale_and_add_noise(gradients.values(), 1 / self.batch_size, deviation, stream, on_host=on_host)
+            for name, penalty in clipped.penalty.items() if ranks.rank == 0 else ():
+                gradients[name] += penalty
+        return gradients
+
+    def _take(self, sample: Sample) -> None:
+        pending = self._own_pending()
+        if sample not in pending:
+            raise ValueError(
+                "this sample was released or discarded before, or drawn elsewhere: draw one for each step"
+            )
+        if sample is not pending[0]:
+            raise ValueError(
+                "an earlier sample was drawn and not released. Epsilon holds only if none is passed over for "
+                "what it holds, so release each in turn, an empty one too."
+            )
+        pending.popleft()
+        if len(self._dataset) != self.dataset_size:
+            raise ValueError(
+                f"the dataset had {self.dataset_size} records and now has {len(self._dataset)}, "
+                "but the sample rate rests on its size"
+            )
+
+    def _own_pending(self) -> deque[Sample]:
+        if self._process != os.getpid():  # A fork must not release the samples that its parent will.
+            self._process, self._pending = os.getpid(), deque()
+        return self._pending
+
+    def _plan(self) -> float:
+        """Set the planned steps and the budget, and return the noise multiplier to begin with."""
+        settings = self._settings
+        if settings.epochs is not None or settings.steps is not None:
+            self._planned_steps = count_steps(
+                settings.epochs, settings.steps, self.dataset_size, self.batch_size
+            )
+        if settings.noise_multiplier is not None:
+            return settings.noise_multiplier
+        assert settings.target_epsilon and settings.target_delta and self._planned_steps
+        noise = noise_for(
+            self.sample_rate, self._planned_steps, settings.target_epsilon, settings.target_delta
+        )
+        plan = Run(Mechanism(self.sample_rate, noise), self._planned_steps)
+        self._budget = Budget(self._history, settings.target_epsilon, settings.target_delta, plan)
+        return noise
+
+    def _shared_facts(self) -> dict[str, Any]:
+        """Return what all ranks must agree on for their shares to add up to one release."""
+        bounds = parse_bounds(self._model, self._max_grad_norm)
+        return {
+            "the trainable parameters": [(name, list(p.shape)) for name, p in trainable(self._model).items()],
+            "the dataset's size": self.dataset_size,
+            "batch_size": self.batch_size,
+            "noise_multiplier": self._noise_multiplier,
+            "max_grad_norm": (bounds.limits, list(bounds.group.values())),
+            "the steps counted": self.steps,
+        }
+
+    def _mechanism(self) -> Mechanism:
+        return Mechanism(self.sample_rate, self._noise_multiplier)
+
+    def _event(self, kind: Any) -> Event:
+        return Event(kind, self, self._model, self._optimizer, self._dataset, self._seed)
+
+
+def _rows_of(sample: Sample, batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
+    """Yield the batches on the device. A row too many would count a record twice, or one that was not drawn."""
+    if isinstance(batches, (Tensor, Mapping, tuple)) and len(batches):
+        raise TypeError(
+            f"batches must be a list or an iterator of batches, as in [batch], not a {type(batches).__name__}"
+        )
+    rows = 0
+    for batch in batches:
+        own = batch if isinstance(batch, Batch) else Batch(batch)
+        rows += own.size
+        yield own.on(device)
+    if rows != len(sample.indices):
+        raise ValueError(
+            f"the batches hold {rows} rows, and the sample {len(sample.indices)} records: "
+            "each needs exactly one"
+        )
