@@ -9,7 +9,7 @@ import shutil
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -61,6 +61,9 @@ def save(path: File, model: nn.Module, owners: Mapping[str, Owner], extra: Any) 
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
             raise CheckpointError(f"cannot save {path}: weights_only=True would refuse {', '.join(unsafe)}")
         partial.replace(target)
+    except OSError as error:
+        message = f"cannot save {path}: {error.strerror or error}. Any earlier file there is unchanged"
+        raise OSError(error.errno, message) from error
     finally:
         partial.unlink(missing_ok=True)
     if os.name == "posix":
@@ -126,13 +129,31 @@ def without_numpy(value: Any) -> Any:
     return value.item() if type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0 else value
 
 
-def _write(content: Any, file: Any) -> None:
+class _Writer:
+    """Keeps the error of a failed write, which torch replaces with an 'unexpected pos' of its own."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.flush = file, file.flush
+        self.error: OSError | None = None
+
+    def write(self, data: bytes) -> int:
+        try:
+            return self._file.write(data)
+        except OSError as error:
+            self.error = error
+            raise
+
+
+def _write(content: Any, file: BinaryIO) -> None:
+    writer: Any = _Writer(file)
     checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:
-        torch.save(content, file)
+        torch.save(content, writer)
     finally:
         torch.serialization.set_crc32_options(checksums)
+        if writer.error:
+            raise writer.error
 
 
 def _parse(path: File, data: bytes) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import copy
+import errno
 import json
 import os
 import pickle
@@ -64,7 +65,7 @@ def test_a_resumed_run_replays_neither_noise_nor_batches(path, seed):
     def step(training, data):
         data.take()
         training.step()
-        return float(training.model[0].weight.grad[0, 0]), tuple(data.take())
+        return tuple(training.model[0].weight.grad.flatten().tolist()), tuple(data.take())
 
     first, second = run(), run()
     seen = [step(*first)]
@@ -205,6 +206,34 @@ def test_what_could_not_be_loaded_is_not_saved(path):
     assert path.read_bytes() == before and os.listdir(path.parent) == [path.name]
     with pytest.raises(FileNotFoundError, match="does not exist"):
         training.save(path.parent / "missing" / "run.pt")
+
+
+@pytest.mark.parametrize("share", [0, 0.001, 0.02, 0.3, 0.6, 0.99, 0.9999])
+def test_a_disk_that_fills_gives_the_path_and_the_cause_and_keeps_the_old_file(path, share):
+    resource = pytest.importorskip("resource")
+    training = with_adam(nn.Linear(4, 5000), steps_taken=1)
+    training.save(path)
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    training.step()
+    # Python ignores the limit's signal, so a write past it fails as one to a full disk does.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(share * len(before)), limits[1]))
+    try:
+        with pytest.raises(OSError, match=os.strerror(errno.EFBIG)) as caught:
+            training.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert caught.value.errno == errno.EFBIG and f"cannot save {path}" in str(caught.value)
+    assert path.read_bytes() == before and os.listdir(path.parent) == [path.name]
+
+
+def test_a_disk_that_is_found_full_only_at_the_sync(path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"cannot save .*run\.pt: No space left on device"):
+        with_adam().save(path)
+    assert not os.listdir(path.parent)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")
