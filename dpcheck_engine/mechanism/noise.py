@@ -1,4 +1,9 @@
-"""Gaussian noise from the secret stream, made in cache-sized chunks and added in place."""
+"""Gaussian noise from the secret stream, made in cache-sized chunks and added in place.
+
+The low bits of a floating-point `sum + noise` depend on the sum: where the two nearly cancel, they are zero.
+So only the cell of a public grid in which that value falls is kept. Rounding is post-processing, which costs
+no privacy, and a cell spans so many of the sampler's values that it has nearly its Gaussian probability.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,8 @@ from dpcheck_engine.mechanism.keystream import Stream
 
 # Enough to repay handing an op to a thread, and few enough to stay in the cache.
 _PAIRS_PER_THREAD = 1 << 17
-# Noise has the precision of the sum. Coarser noise would leave the sum's low bits showing.
+# A deviation spans 256 to 512 cells. Rounding then adds at most 1.3e-6 of the noise's variance.
+_CELLS = 256
 _INTEGERS = {torch.float32: torch.int32, torch.float64: torch.int64}
 _TAIL = 2.0**-20
 _TAIL_BITS = 96
@@ -21,7 +27,10 @@ _TAIL_BITS = 96
 def scale_and_add_noise(
     sums: Iterable[Tensor], scale: float, deviation: float, stream: Stream, *, on_host: bool
 ) -> None:
-    """Replace each contiguous sum by `scale * (sum + noise)`, with noise of this standard deviation."""
+    """Replace each contiguous sum by `scale * (sum + noise)`, with noise of this standard deviation.
+
+    Unless the deviation is 0, the result is rounded to a grid that no sum has a say in.
+    """
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for total in sums:
         flat = (torch.view_as_real(total) if total.is_complex() else total).view(-1)
@@ -39,20 +48,21 @@ def scale_and_add_noise(
 def add_from_generator(
     flats: Sequence[Tensor], scale: float, deviation: float, generator: torch.Generator
 ) -> None:
+    grid = _Grid(deviation, flats[0])
     for flat in flats:
         # In pieces, so that a large embedding needs no second copy of itself.
         for piece in flat.split(1 << 24):
-            noise = torch.empty_like(piece).normal_(0, deviation, generator=generator)
-            torch.add(noise, piece, alpha=scale, out=piece)
+            noise = torch.empty_like(piece).normal_(0, deviation / grid.cell, generator=generator)
+            grid.add(noise, piece, scale)
 
 
 def _add_from_stream(flats: Sequence[Tensor], scale: float, deviation: float, stream: Stream) -> None:
-    """Small tensors share a chunk, so each costs one op."""
+    """Small tensors share a chunk, so none costs a draw of its own."""
     needed = (sum(flat.numel() for flat in flats) + 1) // 2
     draws = math.ceil(needed / (_PAIRS_PER_THREAD * torch.get_num_threads()))
     pairs = math.ceil(needed / max(1, draws))
-    normals = Normals(stream, pairs, flats[0].dtype)
-    chunks = (row for _ in range(draws) for row in normals.draw(deviation).to(flats[0].device))
+    normals, grid = Normals(stream, pairs, flats[0].dtype), _Grid(deviation, flats[0])
+    chunks = (row for _ in range(draws) for row in normals.draw(deviation / grid.cell).to(flats[0].device))
     # Pieces as long as a chunk come first, so that each thread adds the values that it made.
     pieces = (piece for flat in flats if flat.numel() for piece in flat.split(pairs))
     noise, used = flats[0], pairs
@@ -62,9 +72,26 @@ def _add_from_stream(flats: Sequence[Tensor], scale: float, deviation: float, st
             if used == pairs:
                 noise, used = next(chunks), 0
             count = min(size - done, pairs - used)
-            target = piece[done : done + count]
-            torch.add(noise[used : used + count], target, alpha=scale, out=target)
+            grid.add(noise[used : used + count], piece[done : done + count], scale)
             done, used = done + count, used + count
+
+
+class _Grid:
+    """Cells whose width is a power of two after scaling, so that the shares of ranks add up exactly.
+
+    An error in that addition would depend on the single shares, each of which has only part of the noise.
+    """
+
+    def __init__(self, deviation: float, like: Tensor) -> None:
+        # The lower limit keeps a sum finite when it is counted in cells.
+        width = max(deviation / _CELLS, math.sqrt(torch.finfo(like.dtype).tiny))
+        self.cell = math.ldexp(0.5, math.frexp(width)[1])
+        self._half = like.new_full((), self.cell / 2)
+
+    def add(self, noise: Tensor, total: Tensor, scale: float) -> None:
+        """Move `total` to the middle of the cell that holds `scale * total + noise`. Noise is in cells."""
+        torch.add(noise, total, alpha=scale / self.cell, out=total).floor_()
+        torch.add(self._half, total, alpha=self.cell, out=total)
 
 
 class Normals:
