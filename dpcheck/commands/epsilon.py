@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -54,6 +55,20 @@ def rate_and_steps(
     return batch_size / dataset_size, whole("--steps", steps, least=1)
 
 
+def checked_delta(delta: float, dataset_size: int | None) -> float:
+    """Refuse an impossible delta, and warn on stderr of one that is too large for the dataset."""
+    from dpcheck_engine.mechanism.accounting import warn_of_large_delta
+    from dpcheck_engine.mechanism.settings import probability
+
+    delta = probability("--delta", delta)
+    if dataset_size is not None:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            warn_of_large_delta(delta, dataset_size, stacklevel=1)
+        for warning in caught:
+            click.echo(f"warning: {warning.message}", err=True)
+    return delta
+
+
 @contextlib.contextmanager
 def usage_errors() -> Iterator[None]:
     try:
@@ -68,9 +83,9 @@ def usage_errors() -> Iterator[None]:
 def epsilon(noise_multiplier: float, delta: float, **run: Any) -> None:
     """Print the epsilon, rounded up, that DP-SGD with Poisson sampling spends at this delta."""
     from dpcheck_engine.mechanism.accounting import epsilon_of, shown
-    from dpcheck_engine.mechanism.settings import not_negative, probability
+    from dpcheck_engine.mechanism.settings import not_negative
 
     with usage_errors():
         rate, steps = rate_and_steps(**run)
         noise = not_negative("--noise-multiplier", noise_multiplier)
-        click.echo(shown(epsilon_of(rate, noise, steps, probability("--delta", delta))))
+        click.echo(shown(epsilon_of(rate, noise, steps, checked_delta(delta, run["dataset_size"]))))

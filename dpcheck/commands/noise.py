@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from dpcheck.commands.epsilon import rate_and_steps, run_options, usage_errors
+from dpcheck.commands.epsilon import checked_delta, rate_and_steps, run_options, usage_errors
 
 
 @click.command(short_help="Find the noise multiplier for a target epsilon.")
@@ -15,8 +15,9 @@ from dpcheck.commands.epsilon import rate_and_steps, run_options, usage_errors
 def noise(epsilon: float, delta: float, **run: Any) -> None:
     """Print the noise multiplier that `make_private` chooses for this target."""
     from dpcheck_engine.mechanism.accounting import noise_for
-    from dpcheck_engine.mechanism.settings import positive, probability
+    from dpcheck_engine.mechanism.settings import positive
 
     with usage_errors():
         rate, steps = rate_and_steps(**run)
-        click.echo(noise_for(rate, steps, positive("--epsilon", epsilon), probability("--delta", delta)))
+        epsilon = positive("--epsilon", epsilon)
+        click.echo(noise_for(rate, steps, epsilon, checked_delta(delta, run["dataset_size"])))

@@ -1,18 +1,25 @@
-"""Epsilon for a number of Poisson-sampled Gaussian steps. All the arithmetic is `dp-accounting`'s."""
+"""Epsilon for a number of Poisson-sampled Gaussian steps, on top of `dp-accounting`."""
 
 from __future__ import annotations
 
 import functools
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+from dpcheck_engine.mechanism import renyi
 
 INSTALL = "pip install 'dpcheck[train]'"
 
 _FINEST_GRID = 1e-4
 _MOST_POINTS = 1e6
+_TOLERANCE = 1e-12
 _NOISE_RANGE = (1e-2, 1e6)
+# Privacy loss distributions are composed by FFT, and a power multiplies its base's rounding error by the
+# steps. Against 80-bit arithmetic, delta is off by up to 3e-16 a step. This much is set aside for it.
+_ROUNDING_PER_STEP = 1e-14
 
 
 class Mechanism(NamedTuple):
@@ -23,41 +30,75 @@ class Mechanism(NamedTuple):
 
 
 class Accountant:
-    """Composes privacy loss distributions, and keeps the product of all but the current mechanism.
-
-    A schedule that changes the noise at every step then costs one composition a step.
-    """
+    """Gives the lesser of two upper bounds: Renyi's, and a close one that a tiny delta puts out of reach."""
 
     def __init__(self, finest_grid: float = _FINEST_GRID) -> None:
-        self._finest_grid = finest_grid
-        self._counts: Counter[Mechanism] = Counter()
-        self._product: Any = None
-        self._grid = 0.0
+        self._finest_grid, self._grid = finest_grid, 0.0
+        self._divergences, self._losses = _Composition(), _Composition()
 
     def epsilon(self, counts: Mapping[Mechanism, int], current: Mechanism, delta: float) -> float:
         """Return an upper bound on epsilon, for neighbours that differ by adding or removing a record."""
         wanted = +Counter(counts)
         if not wanted:
             return 0.0
-        grid = max(_grid(wanted), self._finest_grid)
+        if any(noise == 0 for _, noise in wanted):
+            return math.inf
+        divergences = self._divergences.of(wanted, current, _add_divergences)
+        loose, _ = _library().rdp.compute_epsilon(renyi.ORDERS, divergences.tolist(), delta)
+        # The close bounds may be exact but for their last digits.
+        return float(min(loose, (1 + 1e-8) * self._close_bound(wanted, current, delta)))
+
+    def _close_bound(self, counts: Counter[Mechanism], current: Mechanism, delta: float) -> float:
+        grid = max(_grid(counts), self._finest_grid)
         if grid == math.inf:
             return math.inf
-        if grid != self._grid or not self._counts <= wanted:
-            self._counts, self._product, self._grid = Counter(), None, grid
-        missing = wanted - self._counts
+        # Without sampling the steps are one Gaussian release, which has a closed form (Balle and Wang 2018).
+        # It loses its digits under very large noise.
+        precision = sum(steps * noise**-2 for (_, noise), steps in counts.items())
+        if all(rate == 1 for rate, _ in counts) and precision >= 1e-6:
+            return _library().get_epsilon_gaussian(precision**-0.5, delta, _TOLERANCE) + _TOLERANCE
+        delta -= _ROUNDING_PER_STEP * counts.total()
+        if delta <= 0:
+            return math.inf
+        if grid != self._grid:
+            self._losses, self._grid = _Composition(), grid
+        losses = self._losses.of(counts, current, functools.partial(_add_losses, grid=grid))
+        return losses.get_epsilon_for_delta(delta)
+
+
+class _Composition:
+    """Keeps the composition of all but the current mechanism.
+
+    A schedule that changes the noise at every step then costs one composition a step.
+    """
+
+    def __init__(self) -> None:
+        self._counts: Counter[Mechanism] = Counter()
+        self._kept: Any = None
+
+    def of(self, counts: Counter[Mechanism], current: Mechanism, add: Callable[..., Any]) -> Any:
+        if not self._counts <= counts:
+            self._counts, self._kept = Counter(), None
+        missing = counts - self._counts
         last = missing.pop(current, 0)
         for mechanism, steps in missing.items():
-            self._product, self._counts = (
-                self._times(mechanism, steps),
+            # Both at once, so that an interrupt cannot part them.
+            self._kept, self._counts = (
+                add(self._kept, mechanism, steps),
                 self._counts + Counter({mechanism: steps}),
             )
-        whole = self._times(current, last) if last else self._product
-        return float(whole.get_epsilon_for_delta(delta))
+        return add(self._kept, current, last) if last else self._kept
 
-    def _times(self, mechanism: Mechanism, steps: int) -> Any:
-        factor = _one_step(mechanism, self._grid)
-        factor = factor.self_compose(steps) if steps > 1 else factor
-        return factor if self._product is None else self._product.compose(factor)
+
+def _add_divergences(before: Any, mechanism: Mechanism, steps: int) -> Any:
+    more = float(steps) * renyi.divergences(*mechanism)
+    return more if before is None else before + more
+
+
+def _add_losses(before: Any, mechanism: Mechanism, steps: int, grid: float) -> Any:
+    more = _one_step(mechanism, grid)
+    more = more.self_compose(steps) if steps > 1 else more
+    return more if before is None else before.compose(more)
 
 
 def epsilon_of(sample_rate: float, noise_multiplier: float, steps: int, delta: float) -> float:
@@ -109,6 +150,18 @@ def shown(epsilon: float) -> str:
     return f"{math.ceil(epsilon * 1e4) / 1e4:.4f}" if math.isfinite(epsilon) else "inf"
 
 
+def warn_of_large_delta(delta: float, dataset_size: int, *, stacklevel: int) -> None:
+    """`stacklevel` counts from the caller, as if that called `warnings.warn` itself."""
+    if delta >= 1 / dataset_size:
+        warnings.warn(
+            f"delta={delta:g} is not below 1 / {dataset_size}, one over the dataset's size. Publishing a "
+            f"random record whole would meet such a guarantee. Use a delta of {0.1 / dataset_size:.1g} "
+            "or less.",
+            UserWarning,
+            stacklevel=stacklevel + 1,
+        )
+
+
 def _between(low: tuple[float, float], high: tuple[float, float], epsilon: float) -> float:
     """Interpolate between two (noise, epsilon) pairs: one is nearly a power of the other."""
     usable = math.isfinite(low[1]) and high[1] > 0
@@ -117,7 +170,7 @@ def _between(low: tuple[float, float], high: tuple[float, float], epsilon: float
 
 
 def _grid(counts: Mapping[Mechanism, int]) -> float:
-    """Return the spacing of privacy losses, or infinity where the noise is too small to bound anything.
+    """Return the spacing of privacy losses, or infinity where the noise is too small for any spacing.
 
     The library's own spacing needs gigabytes once epsilon is in the thousands. It rounds losses against
     us, so a coarser spacing can only overstate epsilon.
@@ -137,11 +190,15 @@ def _grid(counts: Mapping[Mechanism, int]) -> float:
 
 @functools.lru_cache(maxsize=4)
 def _one_step(mechanism: Mechanism, grid: float) -> Any:
-    try:
-        from dp_accounting.pld import privacy_loss_distribution
-    except ImportError as error:
-        raise ImportError(f"computing epsilon needs dp-accounting: {INSTALL}") from error
     noise = min(mechanism.noise_multiplier, _NOISE_RANGE[1])
-    return privacy_loss_distribution.from_gaussian_mechanism(
+    return _library().pld.privacy_loss_distribution.from_gaussian_mechanism(
         noise, sampling_prob=mechanism.sample_rate, value_discretization_interval=grid
     )
+
+
+def _library() -> Any:
+    try:
+        import dp_accounting.pld
+    except ImportError as error:
+        raise ImportError(f"computing epsilon needs dp-accounting: {INSTALL}") from error
+    return dp_accounting

@@ -1,5 +1,6 @@
 import math
 import sys
+import warnings
 
 import pytest
 import torch
@@ -8,8 +9,14 @@ from training.support import assert_unchanged, build, make_data, needs_accountan
 
 from dpcheck.cli import main
 from dpcheck_engine import BudgetExceededError
-from dpcheck_engine.mechanism import accounting
-from dpcheck_engine.mechanism.accounting import Mechanism, epsilon_of, noise_for
+from dpcheck_engine.mechanism import accounting, renyi
+from dpcheck_engine.mechanism.accounting import (
+    Accountant,
+    Mechanism,
+    epsilon_of,
+    noise_for,
+    warn_of_large_delta,
+)
 from dpcheck_engine.mechanism.history import Budget, History, Run
 
 
@@ -28,6 +35,17 @@ def gaussian_delta(epsilon, noise):
     return float(a.exp() - (epsilon + b).exp())
 
 
+def renyi_bound(counts, delta):
+    import dp_accounting
+
+    accountant = dp_accounting.rdp.RdpAccountant()
+    for (rate, noise), steps in counts.items():
+        accountant.compose(
+            dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise)), steps
+        )
+    return accountant.get_epsilon(delta)
+
+
 def command(line):
     return CliRunner().invoke(main, line.split())
 
@@ -44,6 +62,7 @@ def command(line):
         (4.0, 0.05, 500, 1e-7),
         (0.8, 0.1, 1, 1e-3),
         (5.0, 1.0, 20, 1e-5),
+        (1.0, 0.01, 1000, 1e-9),
     ],
 )
 def test_epsilon_lies_within_the_bounds_of_opacus_prv(noise, rate, steps, delta):
@@ -73,8 +92,95 @@ def test_any_epsilon_is_a_close_upper_bound_on_the_exact_one(noise, steps):
     assert gaussian_delta(epsilon, total) <= 1e-5 < gaussian_delta(0.999 * epsilon, total)
 
 
+DELTAS = (1e-3, 1e-8, 2e-9, 1e-10, 1e-12, 1e-13, 1e-14, 1e-15, 1e-18, 1e-40, 1e-300)
+
+
+@needs_accountant
+@pytest.mark.parametrize(("rate", "slack"), [(1.0, 1e-6), (1 - 1e-12, 0.2)])
+@pytest.mark.parametrize(
+    "runs", [{4.0: 1}, {20.0: 300}, {100.0: 100_000}, {1e3: 10**6}, {300.0: 50_000, 40.0: 900, 9.0: 1}]
+)
+def test_epsilon_bounds_the_exact_one_at_every_delta(rate, slack, runs):
+    """A rate just below 1 has the same exact epsilon, and goes through the FFT."""
+    counts = {Mechanism(rate, noise): steps for noise, steps in runs.items()}
+    total = sum(steps / noise**2 for noise, steps in runs.items()) ** -0.5
+    for delta in DELTAS:
+        epsilon = Accountant().epsilon(counts, next(iter(counts)), delta)
+        assert gaussian_delta(epsilon, total) <= delta < gaussian_delta((1 - slack) * epsilon, total)
+
+
+@needs_accountant
+@pytest.mark.parametrize(
+    "runs",
+    [
+        {(0.01, 1.0): 1000},
+        {(0.5, 3.0): 1},
+        {(1e-5, 4.0): 100_000},
+        {(0.2, 1e-5): 10},
+        {(0.004, 2.0): 20_000, (0.1, 5.0): 30, (1.0, 20.0): 2},
+    ],
+)
+def test_epsilon_grows_as_delta_falls_and_is_never_looser_than_renyis(runs, caplog):
+    counts, accountant = {Mechanism(*key): steps for key, steps in runs.items()}, Accountant()
+    found = [accountant.epsilon(counts, next(iter(counts)), delta) for delta in DELTAS]
+    assert found == sorted(found) and not caplog.records
+    for delta, epsilon in zip(DELTAS, found, strict=True):
+        assert epsilon <= (1 + 1e-7) * renyi_bound(counts, delta) < math.inf
+
+
+@pytest.mark.parametrize("rate", [1e-9, 1e-3, 0.1, 0.5, 0.99])
+@pytest.mark.parametrize("noise", [0.3, 1.0, 8.0, 1e4])
+def test_each_divergence_bounds_its_integral(rate, noise):
+    found = dict(zip(renyi.ORDERS, renyi.divergences(rate, noise).tolist(), strict=True))
+    for order in (1.02, 1.5, 2.0, 3.7, 10.9, 33, 1024):
+        z = torch.arange(-40, 40 + order / noise, 1 / 32, dtype=torch.float64)
+        shifted = math.log(rate) + z / noise - 0.5 / noise**2
+        ratio = torch.logaddexp(shifted, shifted.new_tensor(math.log1p(-rate)))
+        moment = float((order * ratio - z.square() / 2).logsumexp(0)) - math.log(32 * math.sqrt(2 * math.pi))
+        bound = found[order] * (order - 1)
+        assert moment - 1e-14 * max(1, moment) <= bound <= moment + (1e-6 if order < 2 else 1e-8)
+        assert bound > 0
+
+
+@needs_accountant
+@pytest.mark.parametrize("delta", [1e-7, 1e-20])
+def test_an_accountant_that_is_asked_as_the_run_goes_agrees_with_a_new_one(delta):
+    accountant, counts = Accountant(), {}
+    for noise, steps in ((4.0, 5), (5.0, 1), (4.0, 9), (6.0, 2), (4.0, 2)):
+        current = Mechanism(0.05, noise)
+        counts[current] = steps
+        expected = Accountant().epsilon(counts, current, delta)
+        assert accountant.epsilon(counts, current, delta) == pytest.approx(expected, rel=1e-6)
+
+
+@needs_accountant
+@pytest.mark.parametrize("delta", [1e-10, 1e-12, 1e-30])
+def test_the_noise_for_a_tiny_delta_is_enough_and_no_more_than_renyis(delta):
+    for rate in (1.0, 1 - 1e-12):
+        assert gaussian_delta(3.0, noise_for(rate, 10_000, 3.0, delta) / 100) <= delta
+    assert renyi_bound({(0.01, noise_for(0.01, 1000, 3.0, delta)): 1000}, delta) >= 0.999 * 3.0
+
+
+def test_a_delta_that_is_not_below_one_over_the_size_gives_a_warning():
+    with pytest.warns(UserWarning, match=r"delta=0.001 is not below 1 / 1000.*delta of 0.0001 or") as caught:
+        warn_of_large_delta(1e-3, 1000, stacklevel=1)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        warn_of_large_delta(1e-3, 999, stacklevel=1)
+
+
+@needs_accountant
+@pytest.mark.parametrize("question", ["epsilon --noise-multiplier 1", "noise --epsilon 1"])
+def test_the_commands_warn_of_a_large_delta_on_stderr(question):
+    done = command(f"{question} --batch-size 100 --dataset-size 100 --steps 1 --delta 0.01")
+    assert done.exit_code == 0 and float(done.stdout) > 0
+    assert done.stderr.startswith("warning: delta=0.01 is not below 1 / 100,")
+    assert done.stderr.count("\n") == 1
+
+
 @needs_accountant
 def test_extreme_noise():
+    assert epsilon_of(1e-9, 1e3, 1, 1e-30) > 0
     assert epsilon_of(0.1, 1e-200, 3, 1e-5) == math.inf
     assert epsilon_of(0.1, 1e200, 3, 1e-5) < 1e-3
     with pytest.raises(ValueError, match="no noise multiplier up to"):
