@@ -13,6 +13,7 @@ from dpcheck_engine._base.errors import (
 )
 
 if TYPE_CHECKING:
+    from dpcheck_engine.mechanism.accounting import epsilon_of, noise_for
     from dpcheck_engine.mechanism.gradients import ClippedGradients, clipped_gradients
     from dpcheck_engine.mechanism.private_gradients import PrivateGradients, Sample
     from dpcheck_engine.training.federation import Federation
@@ -29,10 +30,14 @@ __all__ = [
     "Sample",
     "StateLeakError",
     "clipped_gradients",
+    "epsilon_of",
+    "noise_for",
 ]
 
 # Imported at first use, so that a program loads only the layers that it stands on.
 _HOMES = {
+    "epsilon_of": "mechanism.accounting",
+    "noise_for": "mechanism.accounting",
     "ClippedGradients": "mechanism.gradients",
     "clipped_gradients": "mechanism.gradients",
     "PrivateGradients": "mechanism.private_gradients",

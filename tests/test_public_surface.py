@@ -73,7 +73,7 @@ def test_exported_names():
     assert set(dpcheck_engine.__all__) == {
         *("clipped_gradients", "ClippedGradients", "LoopFallbackWarning", "StateLeakError"),
         *("PrivateTraining", "Federation", "BudgetExceededError", "CheckpointError"),
-        *("PrivateGradients", "Sample"),
+        *("PrivateGradients", "Sample", "epsilon_of", "noise_for"),
     }
 
 
@@ -96,9 +96,12 @@ def test_rule_codes_keep_their_kinds():
         (dpcheck_engine.PrivateTraining, f"(model, optimizer, dataset, loss_fn, *, {OPTIONS}, check=None)"),
         (
             dpcheck_engine.PrivateGradients,
-            f"(model, optimizer, dataset, *, examples, {PRIVACY}, host_noise=False, path='vectorised', seed=None)",
+            f"(model, optimizer, dataset, *, examples, {PRIVACY}, "
+            "host_noise=False, path='vectorised', seed=None)",
         ),
         (dpcheck_engine.PrivateGradients.release, "(self, sample, batches, loss_fn)"),
+        (dpcheck_engine.epsilon_of, "(sample_rate, noise_multiplier, steps, delta)"),
+        (dpcheck_engine.noise_for, "(sample_rate, steps, epsilon, delta)"),
         (dpcheck.make_federated, "(model, make_optimizer, datasets, loss_fn, **options)"),
         (
             dpcheck_engine.PrivateTraining.fit,

@@ -3,10 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import click
+
+from dpcheck_engine._base.arguments import (
+    count_steps,
+    not_negative,
+    positive,
+    probability,
+    warn_of_large_delta,
+    whole,
+)
+from dpcheck_engine._base.errors import shown
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -35,7 +46,6 @@ def rate_and_steps(
     steps: int | None,
     epochs: float | None,
 ) -> tuple[float, int]:
-    from dpcheck_engine._base.arguments import count_steps, positive, whole
 
     if (steps is None) == (epochs is None):
         raise ValueError("give either --steps or --epochs")
@@ -54,6 +64,18 @@ def rate_and_steps(
     return batch_size / dataset_size, whole("--steps", steps, least=1)
 
 
+def checked_delta(delta: float, dataset_size: int | None) -> float:
+    """Refuse an impossible delta, and warn on stderr of one that is too large for the dataset."""
+
+    delta = probability("--delta", delta)
+    if dataset_size is not None:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            warn_of_large_delta(delta, dataset_size)
+        for warning in caught:
+            click.echo(f"warning: {warning.message}", err=True)
+    return delta
+
+
 @contextlib.contextmanager
 def usage_errors() -> Iterator[None]:
     try:
@@ -67,10 +89,9 @@ def usage_errors() -> Iterator[None]:
 @run_options
 def epsilon(noise_multiplier: float, delta: float, **run: Any) -> None:
     """Print the epsilon, rounded up, that DP-SGD with Poisson sampling spends at this delta."""
-    from dpcheck_engine._base.arguments import not_negative, probability
-    from dpcheck_engine.mechanism.accounting import epsilon_of, shown
+    from dpcheck_engine import epsilon_of
 
     with usage_errors():
         rate, steps = rate_and_steps(**run)
         noise = not_negative("--noise-multiplier", noise_multiplier)
-        click.echo(shown(epsilon_of(rate, noise, steps, probability("--delta", delta))))
+        click.echo(shown(epsilon_of(rate, noise, steps, checked_delta(delta, run["dataset_size"]))))

@@ -34,10 +34,11 @@ def with_hints(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
 
 
 def warn_of_large_delta(delta: float, dataset_size: int) -> None:
-    if delta * dataset_size >= 1:
+    if delta >= 1 / dataset_size:
         warn(
-            f"delta={delta!r} is not below 1 / {dataset_size}, the dataset's size, so even publishing whole "
-            f"records at random would meet it. Use a delta of {10.0 ** -len(str(dataset_size)):g} or less."
+            f"delta={delta:g} is not below 1 / {dataset_size}, one over the dataset's size. Publishing a "
+            f"random record whole would meet such a guarantee. Use a delta of {0.1 / dataset_size:.1g} "
+            "or less."
         )
 
 

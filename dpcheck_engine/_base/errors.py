@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator
 
 from dpcheck_engine._base.source import Source, at
@@ -50,6 +51,11 @@ class BudgetExceededError(RuntimeError):
 
 class CheckpointError(ValueError):
     """A checkpoint is damaged, does not fit this run, or could not be read back. Nothing was changed."""
+
+
+def shown(epsilon: float) -> str:
+    """Round up, so that a printed epsilon is still a bound."""
+    return f"{math.ceil(epsilon * 1e4) / 1e4:.4f}" if math.isfinite(epsilon) else "inf"
 
 
 def listed(names: Iterable[str]) -> str:

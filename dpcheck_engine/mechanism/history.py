@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from dpcheck_engine._base.arguments import not_negative, positive, whole
-from dpcheck_engine._base.errors import BudgetExceededError, CheckpointError
-from dpcheck_engine.mechanism.accounting import Accountant, Mechanism, shown
+from dpcheck_engine._base.errors import BudgetExceededError, CheckpointError, shown
+from dpcheck_engine.mechanism.accounting import Accountant, Mechanism
 
 FORMAT, VERSION = "dpcheck history", 1
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
-from dpcheck_engine.mechanism.accounting import INSTALL, shown
+from dpcheck_engine._base.errors import shown
+from dpcheck_engine.mechanism.accounting import INSTALL
 
 _WIDTH = 20
 # Epsilon takes longer to compute than a small model takes to step.

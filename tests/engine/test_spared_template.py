@@ -44,7 +44,7 @@ def l2(model):
 
 
 class Run:
-    """Takes the first steps, in which the template always runs. A queue counts calls, since it is no state."""
+    """Takes the first steps, in which the template always runs. Calls are counted in a queue."""
 
     def __init__(self, loss_fn=data, dropout=0.0):
         torch.manual_seed(0)
