@@ -141,7 +141,6 @@ def make_federated(
     """
     __tracebackhide__ = True
     from dpcheck_engine import Federation
-    from dpcheck_engine.mechanism.settings import whole
 
     if not callable(make_optimizer):
         raise TypeError(

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 SETTINGS_VARIABLE = "DPCHECK_WATCH"
 
-# In order: a module, and the file in `hooks` that patches it once the script has imported it.
+# In order: a module, and the file in `hooks` that follows it once the script has imported it.
 _HOOKS = (
     ("torch", "torch_core"),
     ("torch", "torch_data"),
@@ -35,7 +35,7 @@ _HOOKS = (
     ("opacus", "opacus_setup"),
     ("opacus", "opacus_steps"),
     ("dpcheck.witness.bench", "checker"),
-    ("dpcheck_engine.training.private_training", "bundled"),
+    ("dpcheck_engine.mechanism.private_gradients", "bundled"),
 )
 
 _current: Session | None = None

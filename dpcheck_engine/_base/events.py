@@ -8,14 +8,14 @@ from typing import Any, Literal, NamedTuple
 
 
 class Event(NamedTuple):
-    """During a "setup", `gradients` is not yet complete, and only the other fields can be read."""
+    """`gradients` cannot be read until its "setup" is over. In a "draw", a loader may start workers."""
 
-    kind: Literal["setup", "release", "load"]
+    kind: Literal["setup", "draw", "release", "load"]
     gradients: Any
-    model: Any
-    optimizer: Any
-    dataset: Any
-    seed: int | None
+    model: Any = None
+    optimizer: Any = None
+    dataset: Any = None
+    seed: int | None = None
 
 
 # Each is entered before the event, and left after it, with its exception if it failed.

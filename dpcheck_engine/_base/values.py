@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import io
 from collections import deque
 from typing import Any
 
@@ -119,11 +118,12 @@ def own_copy(value: Any, *, objects: bool = True) -> Any:
             return copy.deepcopy(value)
     except (TypeError, copy.Error):
         # It holds a handle, such as a file or a lock. That is shared, and the rest is copied.
-        if isinstance(value, io.IOBase) or not attributes_of(value):
+        try:
+            made = copy.copy(value)
+        except (TypeError, copy.Error):
             return value
-        made = object.__new__(type(value))
         for table, own in zip(attributes_of(value), attributes_of(made), strict=True):
-            for key, part in table.items():
+            for key, part in list(table.items()):
                 own[key] = own_copy(part)
         return made
 

@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from dpcheck_engine._base.batch import Batch
 from dpcheck_engine._base.errors import HiddenStateError
 from dpcheck_engine._base.snapshot import identical
@@ -22,8 +24,8 @@ from dpcheck_engine._penalty.template import Recipe, Template
 _FIRST_STEPS, _INTERVAL = 3, 16
 # In epsilons: how far a device's unordered sums may move a loss.
 _JITTER = 100
-# Passes that tell state, which drifts one way or not at all, from fresh randomness.
-_REPEATS = 32
+# Of so many independent draws, about 20 are turning points.
+_REPEATS, _MOST_TURNS = 32, 3
 _ASK = "Pass public_record=, a public or made-up record of a usual shape."
 
 
@@ -88,8 +90,7 @@ class Search:
         later = [again() for _ in range(_REPEATS)]
         if all(same(first.loss, loss, rounding=_JITTER) for loss in later):
             prober.refuse(set(logs.entries), first.recipe)
-        moves = {bool(a < b) for a, b in itertools.pairwise(later) if not same(a, b, rounding=_JITTER)}
-        if len(moves) < 2 and not same(first.loss, later[0], rounding=_JITTER):
+        if not same(first.loss, later[0], rounding=_JITTER) and _drifts(later):
             raise HiddenStateError(["loss_fn"], source_of([], prober.problem.loss_fn))
         self._is_unrepeatable = True
         warn(
@@ -112,3 +113,12 @@ class Search:
                 "the records differ in shape and the loss has a penalty, which is computed on a synthetic "
                 f"batch of the first record's shapes. Epsilon takes those shapes to be public. {_ASK}"
             )
+
+
+def _drifts(losses: list[Tensor]) -> bool:
+    """Tell state, which stays or moves smoothly, from fresh randomness, which jumps about and comes back."""
+    values = [float(losses[0])]
+    values += [float(b) for a, b in itertools.pairwise(losses) if not same(a, b, rounding=_JITTER)]
+    rises = [a < b for a, b in itertools.pairwise(values)]
+    turns = sum(a != b for a, b in itertools.pairwise(rises))
+    return turns <= _MOST_TURNS and len(set(values)) == len(values)

@@ -375,7 +375,7 @@ class PrivateGradients:
 
 
 def _rows_of(sample: Sample, batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
-    """Yield the batches on the device. A row too many would count a record twice, or one that was not drawn."""
+    """Yield the batches on the device. A row too many would count a record twice, or one not drawn."""
     if isinstance(batches, (Tensor, Mapping, tuple)) and len(batches):
         raise TypeError(
             f"batches must be a list or an iterator of batches, as in [batch], not a {type(batches).__name__}"

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from dpcheck_engine._base.arguments import count_steps, with_hints
+from dpcheck_engine._base.events import Event, announced
 from dpcheck_engine._core.bounds import parse_bounds
 from dpcheck_engine._core.problem import LossFn, check_loss_fn
 from dpcheck_engine.data.loader import Loader
@@ -176,7 +177,8 @@ class PrivateTraining:
         try:
             with ranks.together("preparing a step", facts):
                 gradients.require(1)
-                sample, batches = self._loader.next(gradients)
+                with announced(Event("draw", gradients)):
+                    sample, batches = self._loader.next(gradients)
             if renewed or not self._replicas_agree:
                 self._synchronise()
             self._replicas_agree = False

@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import os
 import pickle
+import random
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -275,3 +277,93 @@ def test_what_no_tensor_can_hold_is_carried_as_an_entry(value):
 def test_numpy_in_any_form_becomes_a_tensor(value):
     (batch,) = drawn([{"x": value}] * 2)
     torch.testing.assert_close(batch["x"], torch.ones(2, 3))
+
+
+class Slotted:
+    __slots__ = ("lock", "x")
+
+
+@pytest.mark.parametrize("kind", [SimpleNamespace, Slotted])
+@pytest.mark.parametrize("has_lock", [False, True])
+@pytest.mark.parametrize("how", ["collated singly", "promised", "an entry"])
+@pytest.mark.filterwarnings("ignore:samples ran one at a time")
+def test_a_dataset_may_refill_one_object(kind, has_lock, how):
+    class Refilling(list):
+        item = kind()
+        item.x, item.lock = torch.zeros(2, 4), threading.Lock() if has_lock else None
+
+        def __getitem__(self, index):
+            self.item.x.copy_(super().__getitem__(index))
+            return self.item
+
+    def stack(items):
+        return torch.stack([item.x for item in items])
+
+    model, records = make_model(), sequences(2, 2, 2)
+    expected = clipped_sum(model, [record[None] for record in records], unmasked_mean) / 3
+    if how == "an entry":
+        training = build(model, Refilling(records), lambda m, b: unmasked_mean(m, stack(b)))
+    else:
+        options = {"collate_fn": stack, "collate_is_per_sample": how == "promised"}
+        training = build(model, Refilling(records), unmasked_mean, **options)
+    torch.testing.assert_close(movement(training), expected)
+
+
+def penalised_if_longer_than(length):
+    return lambda m, x: m(x).sum() + (m[0].weight.square().sum() if x.shape[1] > length else 0)
+
+
+def test_an_empty_first_record_does_not_switch_the_penalty_off():
+    model, records = make_model(), sequences(0, 3, 3)
+    training = build(model, records, penalised_if_longer_than(0), max_grad_norm=1e-6, noise_multiplier=1e-6)
+    with pytest.warns(
+        UserWarning, match="records differ in shape and the loss has a penalty.*public_record="
+    ):
+        expected = 2 * model[0].weight.detach().clone()
+        training.step()
+    torch.testing.assert_close(model[0].weight.grad, expected)
+
+
+@pytest.mark.parametrize("lengths", [(1, 9, 9), (9, 1, 1)])
+@pytest.mark.filterwarnings("error", "ignore:samples ran one at a time")
+def test_a_penalty_that_the_first_record_would_decide_needs_a_public_record(lengths):
+    model, loss = make_model(), penalised_if_longer_than(4)
+    training = build(model, sequences(*lengths), loss, noise_multiplier=1.0)
+    with pytest.raises(ValueError, match=r"the first record would decide.*public_record="):
+        training.step()
+    assert training.steps == 0
+    build(model, sequences(*lengths), loss, noise_multiplier=1.0, public_record=torch.ones(9, 4)).step()
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+def test_a_known_seed_fixes_no_draw_of_a_dataset(draw):
+    class Augmented(list):
+        def __getitem__(self, index):
+            return super().__getitem__(index) * draw()
+
+    def moved():
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        training = build(data=Augmented(sequences(2, 2)), loss=unmasked_mean)
+        random.seed(0), np.random.seed(0)
+        return movement(training), draw()
+
+    (one, after_one), (other, after_other) = moved(), moved()
+    assert not torch.equal(one, other) and after_one == after_other
+
+
+def test_what_a_dataset_writes_is_kept_and_hidden_from_the_step():
+    state = SimpleNamespace(reads=0)
+
+    class Counting(list):
+        def __getitem__(self, index):
+            state.reads += 1
+            return super().__getitem__(index)
+
+    training = build(
+        data=Counting(sequences(2, 2, 2)),
+        loss=lambda m, x: 0 * m(x).sum() + state.reads,
+        max_physical_batch_size=1,
+    )
+    state.reads = 0
+    training.step()
+    assert state.reads == 3 and not training.not_private.losses.any()

@@ -34,6 +34,17 @@ model, dataset = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3)), mak
 optimizer = torch.optim.Adam(model.parameters())
 """
 
+OWN_LOOP = """
+from dpcheck_engine import PrivateGradients
+options = dict(examples=[dataset[:1]], batch_size=16, max_grad_norm=1.0, noise_multiplier=1.0)
+for _ in range({rounds}):
+    private = PrivateGradients(model, optimizer, dataset, **options)  {mark}
+    for _ in range(3):
+        sample = private.draw()
+        private.release(sample, [dataset[list(sample.indices)]], loss_fn)
+        optimizer.step()
+"""
+
 SCRIPTS = {
     "public warm-up, scheduler and resume": """
 warm_up(make_data())
@@ -50,6 +61,13 @@ for training in trainings * 2:
     model.load_state_dict(copy.deepcopy(model.state_dict()))
     training.step()
 """,
+    "workers": """
+make_private(dataset, optimizer, num_workers=1).fit(steps=2, progress=False)
+""",
+    "a loop of its own": OWN_LOOP.format(rounds=1, mark=""),
+    "a loop of its own with a new accountant for each round": OWN_LOOP.format(
+        rounds=2, mark="# cause: DP761"
+    ),
     "private warm-up": """
 warm_up(dataset)  # cause: DP701
 make_private(dataset, optimizer).step()
