@@ -149,11 +149,6 @@ def memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
-def is_unused(storage: torch.UntypedStorage) -> bool:
-    """Tell whether no tensor, and no slice of the storage, still refers to it."""
-    return torch._C._storage_Use_Count(storage._cdata) == 1
-
-
 def hollow(cls: type, shape: Sequence[int], strides: Any, offset: int | None, like: Any) -> Any:
     """Make an instance of a tensor subclass that has metadata and no memory."""
     tensor: Any = Tensor._make_wrapper_subclass(

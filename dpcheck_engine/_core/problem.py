@@ -15,18 +15,17 @@ from dpcheck_engine._base.snapshot import State
 from dpcheck_engine._core.backward import checked_loss, grads_set_aside, hooks_set_aside
 from dpcheck_engine._core.bounds import trainable
 from dpcheck_engine._core.randomness import Draws
-from dpcheck_engine._fast.memory import Blocks
 
 LossFn = Callable[[Any, Any], Tensor]
 
 
 class Problem:
-    def __init__(self, model: nn.Module, loss_fn: LossFn, blocks: Blocks) -> None:
+    def __init__(self, model: nn.Module, loss_fn: LossFn) -> None:
         if not callable(loss_fn):
             raise TypeError(f"loss_fn must be callable as loss_fn(model, batch), not {loss_fn!r}")
         if torch.is_inference_mode_enabled():
             raise RuntimeError("gradients cannot be computed under torch.inference_mode()")
-        self.model, self.loss_fn, self.blocks = model, loss_fn, blocks
+        self.model, self.loss_fn = model, loss_fn
         self.parameters = trainable(model)
         self.state = State(model, loss_fn)
         self.draws = Draws(self.state.devices, self.state.generators)

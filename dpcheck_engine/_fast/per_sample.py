@@ -15,7 +15,6 @@ from torch import Tensor
 
 from dpcheck_engine._base import internals
 from dpcheck_engine._base.nested import tensors_in
-from dpcheck_engine._fast.memory import Blocks
 from dpcheck_engine._fast.parts import Part, written_out
 
 
@@ -103,8 +102,8 @@ class Group:
         borrowed: Memory that a deferred gradient still reads, which nothing may overwrite.
     """
 
-    def __init__(self, size: int, blocks: Blocks) -> None:
-        self.size, self.blocks = size, blocks
+    def __init__(self, size: int) -> None:
+        self.size = size
         self.stopped: Stop | None = None
         self.running = True
         self.may_branch = False

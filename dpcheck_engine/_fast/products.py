@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from dpcheck_engine._base import internals
-from dpcheck_engine._fast.memory import Blocks
 
 # Below this many multiplications, preparing a kernel for a new shape costs more than it saves.
 _LARGE = 1 << 22
@@ -46,13 +45,12 @@ def suits_onednn(a: Tensor, b: Tensor) -> bool:
     )
 
 
-def product(a: Tensor, b: Tensor, bias: Tensor | None = None, blocks: Blocks | None = None) -> Tensor:
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `a @ b + bias`, for matrices and a vector."""
     if not suits_onednn(a, b) or (bias is not None and (bias.shape, bias.dtype) != (b.shape[1:], b.dtype)):
         dense = b.layout is torch.strided
         b = b.T.contiguous().T if dense and _is_narrow(b) else b
-        out = blocks.empty((a.shape[0], b.shape[1]), a) if blocks and dense else None
-        return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
+        return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
     weight = b.T if b.is_contiguous() else b.T.contiguous()
     return internals.onednn_linear(a, weight, None if bias is None else bias.contiguous())
 

@@ -68,7 +68,7 @@ def run_together(problem: Problem, rehearsal: Rehearsal, batch: Batch, samples: 
 
 @contextlib.contextmanager
 def _pass(problem: Problem, samples: list[int]) -> Iterator[Batching]:
-    group = Group(len(samples), problem.blocks)
+    group = Group(len(samples))
     batching = Batching(group, problem.state, problem.draws)
     try:
         with problem.isolated(), problem.draws.of_samples(samples), contextlib.closing(batching):

@@ -15,7 +15,6 @@ from dpcheck_engine._base.errors import LoopFallbackWarning
 from dpcheck_engine._core.batch import Batch
 from dpcheck_engine._core.bounds import Bounds, parse_bounds
 from dpcheck_engine._core.problem import LossFn, Problem
-from dpcheck_engine._fast.memory import Blocks
 from dpcheck_engine._fast.norms import sum_dtype
 from dpcheck_engine._fast.schedule import Schedule
 from dpcheck_engine._fast.totals import Totals
@@ -88,14 +87,13 @@ def accumulate(
     *,
     bounds: Bounds,
     template: Template | None,
-    blocks: Blocks | None = None,
 ) -> ClippedGradients:
     """Run any number of physical batches as one, with the penalty and the data-free writes taken once.
 
     The guarantee needs a `template` that does not depend on which records were drawn. With None, the
     template's pass is skipped: data-free terms are clipped with each sample, and no write is kept.
     """
-    problem = Problem(model, loss_fn, blocks or Blocks())
+    problem = Problem(model, loss_fn)
     if bounds.group.keys() != problem.parameters.keys():
         changed = ", ".join(sorted(bounds.group.keys() ^ problem.parameters.keys()))
         raise ValueError(f"requires_grad changed after the bounds were parsed, for {changed}")

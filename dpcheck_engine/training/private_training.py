@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from dpcheck_engine._core.bounds import Bounds, parse_bounds, trainable
 from dpcheck_engine._core.problem import LossFn
-from dpcheck_engine._fast.memory import Blocks
 from dpcheck_engine._penalty.template import Template
 from dpcheck_engine.data.collation import on_device
 from dpcheck_engine.data.records import Draws, Records
@@ -77,7 +76,6 @@ class PrivateTraining:
         self._budget: Budget | None = None
         self._planned_steps: int | None = None
         self._templates: dict[torch.device, Template] = {}
-        self._blocks = Blocks()
         self._not_private: NotPrivate | None = None
         self._replicas_agree = False
         with ranks.together("setting up", self._outline):
@@ -265,9 +263,7 @@ class PrivateTraining:
         devices = {device, *(parameter.device for parameter in parameters.values())}
         with secret_torch_seed(Stream(self._keys.key("dropout", step)), devices):
             batches, template = self._draws.batches(step, device), self._templates[device]
-            clipped = accumulate(
-                self._model, batches, self._loss_fn, bounds=bounds, template=template, blocks=self._blocks
-            )
+            clipped = accumulate(self._model, batches, self._loss_fn, bounds=bounds, template=template)
         self._not_private = NotPrivate(
             losses=clipped.losses, norms=clipped.norms, non_finite=clipped.non_finite
         )

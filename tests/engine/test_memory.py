@@ -1,7 +1,4 @@
-"""Large results share a few blocks of memory, and the cross-entropy's gradient needs only one."""
-
-import copy
-import pickle
+"""Gradients that share memory: the cross-entropy's two, and a bias's with its weight's."""
 
 import pytest
 import torch
@@ -9,42 +6,7 @@ import torch.nn.functional as F
 from engine.oracle import assert_matches_loop
 from torch import nn
 
-from dpcheck_engine._fast import memory
-from dpcheck_engine._fast.memory import Blocks
-
 pytestmark = pytest.mark.usefixtures("float64")
-LIKE = torch.empty(0, dtype=torch.float32)
-
-
-@pytest.fixture(autouse=True)
-def everything_is_large(monkeypatch):
-    monkeypatch.setattr(memory, "_LARGE", 1)
-
-
-def test_a_block_is_lent_again_only_when_its_last_view_is_gone():
-    blocks = Blocks()
-    view = blocks.empty((4, 6), LIKE).fill_(1)[0]
-    address = view.data_ptr()
-    others = [blocks.empty((4, 6), LIKE).fill_(2) for _ in range(3)]
-    assert view.tolist() == [1] * 6
-    assert len({address, *(other.data_ptr() for other in others)}) == 4
-    del view
-    smaller = blocks.empty((3, 6), LIKE)
-    assert (smaller.data_ptr(), smaller.untyped_storage().nbytes()) == (address, smaller.nbytes)
-
-
-def test_only_the_two_largest_blocks_are_kept():
-    blocks = Blocks()
-    lent = [blocks.empty((size,), LIKE).fill_(size) for size in (10, 300, 20, 100, 50)]
-    assert [block.nbytes() for block in blocks._blocks] == [400, 1200]
-    assert all((tensor == len(tensor)).all() for tensor in lent)
-
-
-def test_a_copy_holds_nothing_of_the_samples():
-    blocks = Blocks()
-    blocks.empty((100,), LIKE)
-    assert pickle.dumps(blocks) == pickle.dumps(Blocks())
-    assert not copy.deepcopy(blocks)._blocks
 
 
 def hooked(hook, uses=1):
@@ -78,7 +40,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_a_loss_on_reused_memory_matches_the_loop(name):
+def test_a_gradient_that_is_overwritten_matches_the_loop(name):
     model = nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5))
     labels = torch.randint(5, (6, 4)).index_fill(1, torch.tensor(0), 1)
     assert_matches_loop(model, (torch.randn(6, 4, 5), labels), lambda m, b: LOSSES[name](m(b[0])[0], b[1][0]))

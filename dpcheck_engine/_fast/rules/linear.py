@@ -20,7 +20,7 @@ def mm(group: Group, op: Any, a: Tensor, b: Tensor) -> Any:
         return NotImplemented
     height, width = a.shape[0], b.shape[1]
     if not isinstance(b, PerSample):
-        return group.unfolded(product(group.folded(a), b, None, group.blocks))
+        return group.unfolded(product(group.folded(a), b))
     # A weight's gradient is the product of output gradient and input, over the positions.
     if group.defers and a.is_floating_point() and worth_deferring(a.shape[1], height, width):
         part = Outer(group.rows(a).mT, b.rows)
@@ -34,4 +34,4 @@ def addmm(group: Group, op: Any, bias: Tensor, a: Tensor, b: Tensor, **scales: A
     if isinstance(bias, PerSample) or isinstance(b, PerSample) or bias.ndim > 1:
         return NotImplemented
     rows = group.folded(a)
-    return group.unfolded(op(bias, rows, b, **scales) if scales else product(rows, b, bias, group.blocks))
+    return group.unfolded(op(bias, rows, b, **scales) if scales else product(rows, b, bias))

@@ -46,7 +46,7 @@ def nll_loss_backward(group: Group, op: Any, grad: Tensor, input: Tensor, target
     unused, shape = each.new_zeros(()), group.rows(input).shape
 
     def compute() -> Tensor:
-        rows = group.blocks.empty(shape, each)
+        rows = each.new_empty(shape)
         folded = rows.flatten(0, 1)
         op.overloadpacket.grad_input(each, folded, targets, weight, NONE, ignored, unused, grad_input=folded)
         return rows

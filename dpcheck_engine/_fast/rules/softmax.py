@@ -1,4 +1,4 @@
-"""The log-softmax, whose tensors are the largest of a model with a large vocabulary."""
+"""The log-softmax's gradient, whose tensors are the largest of a model with a large vocabulary."""
 
 from __future__ import annotations
 
@@ -10,16 +10,6 @@ from torch import Tensor
 from dpcheck_engine._base.internals import aten
 from dpcheck_engine._fast.per_sample import Group, Lazy
 from dpcheck_engine._fast.rules.registry import rule
-
-
-@rule(aten._log_softmax.default)
-def log_softmax(group: Group, op: Any, input: Tensor, dim: int, half_to_float: bool) -> Any:
-    if not -input.ndim <= dim < input.ndim:
-        return NotImplemented
-    rows, axis = group.rows(input), dim % input.ndim + 1
-    if half_to_float:
-        return group.fresh(op(rows, axis, half_to_float))
-    return group.fresh(aten._log_softmax.out(rows, axis, False, out=group.blocks.empty(rows.shape, rows)))
 
 
 @rule(aten._log_softmax_backward_data.default)

@@ -12,7 +12,7 @@ _NAMES = """
 
     all amax amin any argmax argmin cumprod cumsum linalg_vector_norm logcumsumexp logsumexp max mean
     min prod sort std std_mean sum topk var var_mean
-    _log_softmax_backward_data _safe_softmax _softmax _softmax_backward_data
+    _log_softmax _log_softmax_backward_data _safe_softmax _softmax _softmax_backward_data
 
     cat diagonal_backward flip repeat roll select_backward slice_backward stack tril triu
     gather index index_add index_add_ index_put index_put_ index_select scatter scatter_add scatter_add_
