@@ -15,8 +15,6 @@ _LARGE = 1 << 22
 _STRIP = 1 << 20
 # Up to this many rows, as in a pass on one short record, oneDNN is the faster on any of AMD's processors.
 _FEW_ROWS = 64
-# MKL vectorises along the rows of the second matrix, and is several times slower on shorter ones.
-_SHORT_ROW = 16
 
 
 @functools.cache
@@ -48,22 +46,9 @@ def suits_onednn(a: Tensor, b: Tensor) -> bool:
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `a @ b + bias`, for matrices and a vector."""
     if not suits_onednn(a, b) or (bias is not None and (bias.shape, bias.dtype) != (b.shape[1:], b.dtype)):
-        dense = b.layout is torch.strided
-        b = b.T.contiguous().T if dense and _is_narrow(b) else b
         return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
     weight = b.T if b.is_contiguous() else b.T.contiguous()
     return internals.onednn_linear(a, weight, None if bias is None else bias.contiguous())
-
-
-def each_product(a: Tensor, b: Tensor) -> Tensor:
-    """Return `torch.bmm(a, b)`."""
-    if _is_narrow(b) and a.shape[1] > _SHORT_ROW:
-        return torch.bmm(b.mT, a.mT).mT.contiguous()
-    return torch.bmm(a, b)
-
-
-def _is_narrow(b: Tensor) -> bool:
-    return b.shape[-1] < _SHORT_ROW < b.shape[-2] and b.is_cpu
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool) -> None:

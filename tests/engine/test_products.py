@@ -52,18 +52,6 @@ def test_reduced_precision_is_not_used():
         matmul.fp32_precision = before
 
 
-@pytest.mark.parametrize("right", LAYOUTS)
-def test_narrow_products_are_turned_and_come_back_contiguous(right, monkeypatch):
-    monkeypatch.setattr(products, "_LARGE", 1 << 30)
-    a, b = torch.randn(3, 40, 30), LAYOUTS[right](torch.randn(30, 8))
-    for found, wanted in (
-        (products.product(a[0], b), a[0] @ b),
-        (products.each_product(a, b.expand(3, -1, -1)), a @ b),
-    ):
-        torch.testing.assert_close(found, wanted)
-        assert found.is_contiguous()
-
-
 @pytest.mark.parametrize("on_amd", [False, True])
 def test_without_wide_vectors_only_few_rows_on_amd_suit_onednn(on_amd, monkeypatch):
     monkeypatch.setattr(products, "mkl_wastes_vectors", lambda: False)

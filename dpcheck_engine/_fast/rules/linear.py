@@ -10,7 +10,7 @@ from torch import Tensor
 from dpcheck_engine._base.internals import aten
 from dpcheck_engine._fast.parts import Outer, worth_deferring
 from dpcheck_engine._fast.per_sample import Group, PerSample
-from dpcheck_engine._fast.products import each_product, product
+from dpcheck_engine._fast.products import product
 from dpcheck_engine._fast.rules.registry import rule
 
 
@@ -26,7 +26,7 @@ def mm(group: Group, op: Any, a: Tensor, b: Tensor) -> Any:
         part = Outer(group.rows(a).mT, b.rows)
         group.borrow(*part.tensors())
         return group.defer([part], (height, width), a)
-    return group.fresh(each_product(group.rows(a), b.rows))
+    return group.fresh(torch.bmm(group.rows(a), b.rows))
 
 
 @rule(aten.addmm.default)
