@@ -15,7 +15,9 @@ from torch import Tensor
 
 from dpcheck_engine._base import internals
 from dpcheck_engine._base.nested import tensors_in
-from dpcheck_engine._fast.parts import Part, written_out
+from dpcheck_engine._fast.parts import Dense, Part, written_out
+
+Strides = tuple[int, ...]
 
 
 class Stop(BaseException):
@@ -52,21 +54,62 @@ class PerSample(Tensor):
             self.group.stop("a tensor that depends on the sample is printed")
         return f"PerSample(shape={tuple(self.shape)}, dtype={self.dtype}, samples={self.group.size})"
 
+    def alone(self, index: int) -> Tensor:
+        """Return one sample's values on its own block of memory, beyond which no kernel can reach."""
+        rows = self.rows
+        memory = rows.untyped_storage()
+        block = memory.nbytes() // len(rows)
+        own = memory[index * block : (index + 1) * block]
+        return rows.new_empty(0).set_(own, rows.storage_offset(), rows.shape[1:], rows.stride()[1:])
 
-class Lazy(PerSample):
-    """Contiguous values that are computed when first read. Until then, a rule may compute its own copy."""
+    def example(self) -> Tensor:
+        """Return a plain tensor of this shape, dtype and layout, with values that an op accepts."""
+        return self.alone(0)
 
-    compute: Callable[[], Tensor]
+    def with_strides(self, strides: Strides) -> PerSample:
+        """Return a new result as laid out with these strides. This tensor must not be used again."""
+        if strides == self.stride():
+            return self
+        group, rows = self.group, _laid_out(self.rows, strides)
+        if self.rows.untyped_storage() in group.borrowed:
+            group.borrow(rows)
+        return group.wrap(rows)
+
+
+class _Pending(PerSample):
+    """A gradient that has a layout before it has memory."""
+
     _rows: Tensor | None = None
 
     @property
     def is_computed(self) -> bool:
         return self._rows is not None
 
+    def example(self) -> Tensor:
+        if self.is_computed:
+            return super().example()
+        return torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device=self.device).zero_()
+
+    def with_strides(self, strides: Strides) -> PerSample:
+        if strides == self.stride():
+            return self
+        made = internals.hollow(type(self), self.shape, strides, None, self)
+        vars(made).update(vars(self), _rows=None)
+        return made
+
+    def _given_memory(self, rows: Tensor) -> Tensor:
+        return _laid_out(self.group.fresh(rows).rows, self.stride())
+
+
+class Lazy(_Pending):
+    """Values that are computed when first read. Until then, a rule may compute its own copy."""
+
+    compute: Callable[[], Tensor]
+
     @property
     def rows(self) -> Tensor:
         if self._rows is None:
-            self._rows = self.group.fresh(self.compute()).rows
+            self._rows = self._given_memory(self.compute())
         return self._rows
 
     @rows.setter
@@ -74,21 +117,26 @@ class Lazy(PerSample):
         self._rows = rows
 
 
-class Deferred(PerSample):
+class Deferred(_Pending):
     """A gradient kept as `parts` plus a `common` tensor. Any op without a rule for that writes it out."""
 
     parts: list[Part]
     common: Tensor | None
-    _rows: Tensor | None = None
 
     @property
     def rows(self) -> Tensor:  # type: ignore[override]
         if self._rows is None:
             rows = written_out(self.parts, self.shape, self.dtype)
             rows = rows if self.common is None else rows + self.common
-            self._rows = self.group.fresh(rows.contiguous()).rows
+            self._rows = self._given_memory(rows)
             self.group.borrow(self._rows)  # A write into this copy would miss the parts.
         return self._rows
+
+    def writable(self) -> PerSample:
+        """Return a view that may be written, and read from its memory from now on."""
+        self._rows = self._given_memory(self.rows.clone())
+        self.parts, self.common = [Dense(self._rows)], None
+        return self.group.wrap(self._rows)
 
 
 class Group:
@@ -180,3 +228,18 @@ class Group:
 
     def borrow(self, *tensors: Tensor) -> None:
         self.borrowed.update(tensor.untyped_storage() for tensor in tensors)
+
+
+def _laid_out(rows: Tensor, strides: Strides) -> Tensor:
+    """Return rows that fill their memory, with these strides within each sample's block."""
+    size, *shape = rows.shape
+    axes = list(zip(shape, rows.stride()[1:], strides, strict=True))
+    if not rows.numel() or all(length == 1 or now == wanted for length, now, wanted in axes):
+        return rows.as_strided(rows.shape, (rows.stride(0), *strides))
+    block = 1 + sum((length - 1) * wanted for length, _, wanted in axes)
+    # Gaps between the values would hold whatever the allocator left there.
+    allocate = rows.new_empty if size * block == rows.numel() else rows.new_zeros
+    moved = allocate(size * block).as_strided(rows.shape, (block, *strides))
+    distinct = (slice(None), *(slice(None) if wanted else slice(1) for wanted in strides))
+    moved[distinct].copy_(rows[distinct])
+    return moved

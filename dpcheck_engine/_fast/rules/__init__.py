@@ -24,6 +24,7 @@ from dpcheck_engine._fast.rules import (  # noqa: F401
     sums,
 )
 from dpcheck_engine._fast.rules.generic import by_torch_rule, one_by_one
+from dpcheck_engine._fast.rules.layouts import as_for_one_sample
 from dpcheck_engine._fast.rules.pointwise import ALSO_POINTWISE, pointwise
 from dpcheck_engine._fast.rules.registry import RULES
 from dpcheck_engine._fast.rules.trusted import TRUSTED
@@ -32,7 +33,7 @@ from dpcheck_engine._fast.rules.views import reshape_in_place, view
 
 def run_op(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if op in RULES and (result := RULES[op](group, op, *args, **kwargs)) is not NotImplemented:
-        return result
+        return as_for_one_sample(op, args, kwargs, result)
     facts = internals.facts_of(op)
     if facts.opaque or facts.takes_out:
         group.stop(f"{op} has no per-sample form")
@@ -40,11 +41,9 @@ def run_op(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return reshape_in_place(group, op, args, kwargs)
     if facts.view:
         return view(group, op, args, kwargs)
-    if (facts.pointwise or op in ALSO_POINTWISE) and (
-        result := pointwise(group, op, args, kwargs)
-    ) is not NotImplemented:
-        return result
-    trusted = facts.batchable and facts.name in TRUSTED
-    if trusted and (result := by_torch_rule(group, op, args, kwargs)) is not NotImplemented:
-        return result
-    return one_by_one(group, op, args, kwargs)
+    result = pointwise(group, op, args, kwargs) if facts.pointwise or op in ALSO_POINTWISE else NotImplemented
+    if result is NotImplemented and facts.batchable and facts.name in TRUSTED:
+        result = by_torch_rule(group, op, args, kwargs)
+    if result is NotImplemented:
+        return one_by_one(group, op, args, kwargs)
+    return as_for_one_sample(op, args, kwargs, result)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dpcheck_engine._base.internals import aten
-from dpcheck_engine._fast.parts import CHUNK, chunks, worth_deferring
+from dpcheck_engine._fast.parts import CHUNK, Dense, chunks, worth_deferring
 from dpcheck_engine._fast.patches import Patches, margins
 from dpcheck_engine._fast.per_sample import Group, PerSample
 from dpcheck_engine._fast.products import mkl_wastes_vectors
@@ -67,8 +67,15 @@ def _weight_gradient(group: Group, grad: Tensor, input: Tensor, weight: Tensor, 
             group.borrow(grad, input)
             return group.defer([part], weight.shape, weight)
         if _worth_unfolding(part):
-            return group.fresh(part.dense())
-    return group.fresh(_as_groups(grad, input, weight, geometry))
+            return _in_any_layout(group, part.dense(), weight)
+    return _in_any_layout(group, _as_groups(grad, input, weight, geometry), weight)
+
+
+def _in_any_layout(group: Group, rows: Tensor, weight: Tensor) -> PerSample:
+    """A parameter's gradient is seldom read by another op, so it is put in the kernel's order only then."""
+    if group.defers and weight.is_leaf and weight.requires_grad:
+        return group.defer([Dense(rows)], weight.shape, weight)
+    return group.fresh(rows)
 
 
 def _worth_deferring(part: Patches) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dpcheck_engine._base.internals import aten
 from dpcheck_engine._fast.parts import Dense, Outer, Part
-from dpcheck_engine._fast.per_sample import Deferred, Group, Lazy, PerSample
+from dpcheck_engine._fast.per_sample import Deferred, Group, PerSample
 from dpcheck_engine._fast.rules.registry import rule
 
 
@@ -18,6 +18,8 @@ from dpcheck_engine._fast.rules.registry import rule
 def alias(group: Group, op: Any, tensor: Tensor) -> Any:
     if not isinstance(tensor, Deferred):
         return NotImplemented
+    if _is_dense(tensor) and not tensor.is_computed:
+        return tensor.writable()  # Autograd keeps this as `.grad`, and adds a later use's gradient in place.
     return group.defer(tensor.parts, tensor.shape, tensor, tensor.common)
 
 
@@ -51,7 +53,7 @@ def add(group: Group, op: Any, a: Any, b: Any, alpha: Any = 1) -> Any:
     """Autograd's sum over a parameter's uses. The data-free share stays apart, to cancel the penalty."""
     if not group.defers or alpha != 1 or not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         return NotImplemented
-    if {type(a), type(b)} <= {PerSample, Lazy}:
+    if _is_dense(a) and _is_dense(b):
         return NotImplemented
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return NotImplemented
@@ -60,6 +62,7 @@ def add(group: Group, op: Any, a: Any, b: Any, alpha: Any = 1) -> Any:
     for term in (a, b):
         shared: Tensor | None = term
         if isinstance(term, Deferred):
+            group.borrow(*(tensor for part in term.parts for tensor in part.tensors()))
             parts += term.parts
             shared = term.common
         elif isinstance(term, PerSample):
@@ -73,3 +76,10 @@ def add(group: Group, op: Any, a: Any, b: Any, alpha: Any = 1) -> Any:
         if shared is not None:
             common = shared if common is None else common + shared
     return group.defer(parts, a.shape, a, common)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Tell whether every sample has real values, of which a sum takes less memory than its terms."""
+    if isinstance(tensor, Deferred):
+        return tensor.common is None and all(isinstance(part, Dense) for part in tensor.parts)
+    return isinstance(tensor, PerSample)

@@ -38,7 +38,7 @@ def one_by_one(
     written = [t for t in tensors_in(internals.written_by(op, args, kwargs)) if isinstance(t, PerSample)]
 
     def call(index: int) -> Any:
-        own = {id(t): _alone(t, index) for t in tensors_in(args, kwargs) if isinstance(t, PerSample)}
+        own = {id(t): t.alone(index) for t in tensors_in(args, kwargs) if isinstance(t, PerSample)}
         own_args, own_kwargs = map_tensors(lambda t: own.get(id(t), t), (args, kwargs))
         if before:
             before(index)
@@ -48,18 +48,15 @@ def one_by_one(
         return result
 
     results = [call(index) for index in range(group.size)]
-    outlines = [repr(map_tensors(lambda t: t.shape, result)) for result in results]
+    outlines = [repr(map_tensors(_outline, result)) for result in results]
     group.agree(outlines, f"the result of {op} has a shape or a value that differs between samples")
     if written and isinstance(results[0], Tensor) and written[0] is args[0]:
         return args[0]
     columns = zip(*map(tensors_in, results), strict=True)
-    return map_tensors(lambda _: group.fresh(torch.stack(next(columns))), results[0])
+    return map_tensors(
+        lambda first: group.fresh(torch.stack(next(columns))).with_strides(first.stride()), results[0]
+    )
 
 
-def _alone(tensor: PerSample, index: int) -> Tensor:
-    """Return one sample's values on its own block of memory, beyond which no kernel can reach."""
-    rows = tensor.rows
-    memory = rows.untyped_storage()
-    block = memory.nbytes() // len(rows)
-    own = memory[index * block : (index + 1) * block]
-    return rows.new_empty(0).set_(own, rows.storage_offset(), rows.shape[1:], rows.stride()[1:])
+def _outline(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride() if tensor.layout is torch.strided else None

@@ -22,7 +22,7 @@ ALSO_POINTWISE = {
     *(aten.mish_backward.default, aten.hardswish_.default, aten.hardsigmoid_.default, aten.hardtanh_.default),
     *(aten.leaky_relu_.default, aten.elu_.default, aten.silu_.default),
 }
-_ANY_RANK = (None, torch.preserve_format, torch.contiguous_format)
+_CHANNELS_LAST = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 
 def pointwise(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -30,8 +30,8 @@ def pointwise(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     varying = [tensor for tensor in tensors if isinstance(tensor, PerSample)]
     if not varying:
         return NotImplemented
-    if kwargs.get("memory_format") not in _ANY_RANK:
-        kwargs = kwargs | {"memory_format": torch.contiguous_format}
+    if kwargs.get("memory_format") in _CHANNELS_LAST:
+        return _channels_last(group, op, args, kwargs)
     # A tensor with no axes yields in type promotion, which it would not with an axis of samples.
     if len({tensor.dtype for tensor in tensors}) > 1 and any(tensor.ndim == 0 for tensor in varying):
         return NotImplemented
@@ -39,9 +39,19 @@ def pointwise(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     def lined_up(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, PerSample):
-            return tensor
+            # Not every kernel broadcasts (oneDNN's do not), so operands of one shape must keep one shape.
+            alike = tensor.ndim == rank and tensor.device == varying[0].device
+            return group.rows(tensor) if alike and tensor.layout is torch.strided else tensor
         missing = rank - tensor.ndim
         return tensor.rows[(slice(None), *[None] * missing)] if missing else tensor.rows
 
     result = op(*map_tensors(lined_up, args), **map_tensors(lined_up, kwargs))
     return args[0] if internals.facts_of(op).writes else map_tensors(group.fresh, result)
+
+
+def _channels_last(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """These formats are for one number of axes, which the samples' axis would exceed."""
+    if args[0].ndim != _CHANNELS_LAST[kwargs["memory_format"]]:
+        return NotImplemented
+    options = kwargs | {"memory_format": torch.contiguous_format}
+    return group.fresh(op(group.rows(args[0]).movedim(2, -1), *args[1:], **options).movedim(-1, 2))
