@@ -9,7 +9,7 @@ from dpcheck.api import check
 from dpcheck.errors import CannotCheckError, CheckError
 from dpcheck.reporting.findings import Report
 from dpcheck.subject import LossFunction
-from dpcheck_engine._base.arguments import with_hints
+from dpcheck_engine._base.arguments import whole, with_hints
 from dpcheck_engine._base.errors import naming
 from dpcheck_engine._base.source import warn
 

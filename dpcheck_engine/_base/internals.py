@@ -1,4 +1,4 @@
-"""Every private torch API that the engine uses."""
+"""The private torch APIs that every pass uses."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DispatchKey, DispatchKeySet, _functorch
 from torch.autograd.graph import _engine_run_backward
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -37,14 +36,6 @@ _MODE_FLAGS = (
     "_is_in_any_mode_without_ignore_compile_internals",
 )
 _BATCHING_KEYS = ("FuncTorchBatched", "FuncTorchBatchedDecomposition", "FuncTorchVmapMode")
-_VMAP_NEEDS = (
-    DispatchKeySet(DispatchKey.FuncTorchDynamicLayerFrontMode)
-    .add(DispatchKey.FuncTorchDynamicLayerBackMode)
-    .add(DispatchKey.FuncTorchBatched)
-    .add(DispatchKey.FuncTorchVmapMode)
-    .add(DispatchKey.Conjugate)
-    .add(DispatchKey.Negative)
-)
 
 
 class DispatchMode(TorchDispatchMode):
@@ -139,16 +130,6 @@ def bytes_of(state: Tensor) -> bytes:
     return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
-def onednn_is_exact() -> bool:
-    """Tell whether oneDNN is switched on, and computes float32 products in float32."""
-    backend: Any = torch.backends.mkldnn
-    return backend.enabled and backend.matmul.fp32_precision in ("none", "ieee")
-
-
-def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
-
-
 def is_cond(func: Any) -> bool:
     return isinstance(func, torch._ops.HigherOrderOperator) and func.name() == "cond"
 
@@ -187,51 +168,6 @@ def memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
-def is_unused(storage: torch.UntypedStorage) -> bool:
-    """Tell whether no tensor, and no slice of the storage, still refers to it."""
-    return torch._C._storage_Use_Count(storage._cdata) == 1
-
-
-def hollow(cls: type, shape: Sequence[int], strides: Any, offset: int | None, like: Any) -> Any:
-    """Make an instance of a tensor subclass that has metadata and no memory."""
-    tensor: Any = Tensor._make_wrapper_subclass(
-        cls, shape, strides, offset, dtype=like.dtype, device=like.device
-    )
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
-    return tensor
-
-
-def restride(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> None:
-    """Change a hollow tensor's metadata."""
-    with no_dispatch_modes():
-        tensor.as_strided_(shape, strides, offset)
-
-
-class Vmap:
-    """Applies torch's batching rule for one op, from inside a dispatch mode."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-
-    def __enter__(self) -> Vmap:
-        # A dispatch mode runs with every key above its own switched off, those of vmap included.
-        excluded = torch._C._dispatch_tls_local_exclude_set() - _VMAP_NEEDS
-        self._keys = torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
-        self._keys.__enter__()
-        self._level = _functorch._vmap_increment_nesting(self._size, "different")
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        _functorch._vmap_decrement_nesting()
-        self._keys.__exit__(*error)
-
-    def hide(self, rows: Tensor) -> Tensor:
-        return _functorch._add_batch_dim(rows, 0, self._level)
-
-    def show(self, tensor: Tensor) -> Tensor:
-        return _functorch._remove_batch_dim(tensor, self._level, self._size, 0)
-
-
 def run_backward(
     outputs: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequence[Tensor], *, keep_graph: bool
 ) -> Any:
@@ -242,14 +178,6 @@ def run_backward(
     return _engine_run_backward(
         tuple(outputs), tuple(seeds), keep_graph, False, tuple(inputs), True, accumulate_grad=not inputs
     )
-
-
-def is_for_a_bias() -> bool:
-    """Tell whether autograd is in a linear layer's own backward, whose bias is a leaf."""
-    node = torch._C._current_autograd_node()
-    if type(node).__name__ != "AddmmBackward0":
-        return False
-    return type(node.next_functions[0][0]).__name__ == "AccumulateGrad"
 
 
 def needs_plain_backward(node: Any) -> bool:
@@ -263,18 +191,6 @@ def gradient_hooks(tensors: Iterable[Tensor]) -> list[dict[int, Any]]:
     """Return the live tables of the hooks that are registered on tensors, where they hold any."""
     with no_function_modes():
         return [each for t in tensors for each in (t._backward_hooks, t._post_accumulate_grad_hooks) if each]
-
-
-def without_fused_rnn(run: Callable[[], Any]) -> Any:
-    """Run a recurrent layer as its matrix products, and not as one opaque kernel."""
-    mkldnn, cudnn = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    torch._C._set_cudnn_enabled(False)
-    try:
-        return run()
-    finally:
-        torch._C._set_mkldnn_enabled(mkldnn)
-        torch._C._set_cudnn_enabled(cudnn)
 
 
 @contextlib.contextmanager
