@@ -18,6 +18,7 @@ class Rewindable:
 
     def __init__(self, source: Iterator[Any]) -> None:
         self.source, self.drawn, self.place = source, list[Any](), {"position": 0}
+        self.holders = 0
 
     def __iter__(self) -> Rewindable:
         return self
@@ -52,6 +53,7 @@ def held_still(reach: Reach) -> Iterator[list[str]]:
             source = dict(table.live.items())[key]
             if id(source) not in stand_ins:
                 own = stand_ins[id(source)] = source if type(source) is Rewindable else Rewindable(source)
+                own.holders += 1
                 reach.tables.append(Table(f"{table.prefix}{key}.", own.place, table.owner))
             table.live[key] = stand_ins[id(source)]
         for held in locked:
@@ -61,6 +63,8 @@ def held_still(reach: Reach) -> Iterator[list[str]]:
         # A view can be unlocked only after its base.
         for held in sorted(locked, key=lambda held: held.live.base is not None):
             held.live.flags.writeable = True
+        for own in stand_ins.values():
+            own.holders -= 1
         for table, key in reach.iterators:
-            if type(now := dict(table.live.items()).get(key)) is Rewindable:
+            if type(now := dict(table.live.items()).get(key)) is Rewindable and not now.holders:
                 table.live[key] = now.settled()

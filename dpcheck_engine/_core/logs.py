@@ -27,6 +27,8 @@ class Logs:
     """One call's.
 
     Attributes:
+        slots: The logs that this loss can reach.
+        entries: For each log, what each sample has appended.
         lost: The slots whose writes were not kept and have not been warned of, each with a way to make
             a batch that writes it.
     """
@@ -35,6 +37,7 @@ class Logs:
         self._lists: dict[int, tuple[Any, list[Any]]]
         self.warned: set[str]
         self._lists, self.warned = ({}, set()) if model is None else _BY_MODEL.setdefault(model, ({}, set()))
+        self.slots: set[Slot] = set()
         self.lost: dict[Slot, Callable[[], Any]] = {}
         self.entries: dict[Slot, dict[int, list[Any]]] = {}
         self._users: dict[int, list[Any]] = {}
@@ -65,9 +68,11 @@ class Logs:
     def adopt(self, state: Snapshot, data_free: DataFree) -> None:
         """Take as logs the lists outside the model that the template fills. No record has a say in this."""
         wanted = {slot.holder for slot in data_free.accumulating if not slot.owner} - self._lists.keys()
-        for _, live, _ in state.reach.collections if wanted else ():
+        for name, live, owner in state.reach.collections if wanted or self._lists else ():
             if id(live) in wanted and not isinstance(live, set):
                 self._lists[id(live)], self._users[id(live)] = (live, list(live)), list(live)
+            if id(live) in self._lists:
+                self.slots.add(Slot(name, owner, id(live)))
 
     def note(
         self, writes: Mapping[Slot, Write], data_free: DataFree, marks: Marks, batch: Callable[[], Any]

@@ -89,7 +89,7 @@ class Search:
             return
         later = [again() for _ in range(_REPEATS)]
         if all(same(first.loss, loss, rounding=_JITTER) for loss in later):
-            prober.refuse(set(logs.entries), first.recipe)
+            prober.refuse(logs.slots, first.recipe)
         if not same(first.loss, later[0], rounding=_JITTER) and _drifts(later):
             raise HiddenStateError(["loss_fn"], source_of([], prober.problem.loss_fn))
         self._is_unrepeatable = True

@@ -12,7 +12,7 @@ from torch import nn
 from dpcheck_engine._base.arguments import count_steps, with_hints
 from dpcheck_engine._base.events import Event, announced
 from dpcheck_engine._core.bounds import parse_bounds
-from dpcheck_engine._core.problem import LossFn, check_loss_fn
+from dpcheck_engine._core.problem import LossFn, Problem, check_loss_fn
 from dpcheck_engine.data.loader import Loader
 from dpcheck_engine.data.records import Records
 from dpcheck_engine.mechanism.gradients import Path
@@ -92,7 +92,11 @@ class PrivateTraining:
             check_loss_fn(loss_fn)
             if check is not None:
                 device = next(model.parameters()).device
-                check([records.read([index])[0].on(device) for index in records.spread(_RECORDS_CHECKED)])
+                singles = [records.read([index])[0].on(device) for index in records.spread(_RECORDS_CHECKED)]
+                # The records decide how often a check calls the loss, so a counter must not show that.
+                with torch.inference_mode(False), Problem.of(model, loss_fn, None) as problem:
+                    check(singles)
+                    problem.state.restore()
             records.spot_check()
             examples = records.examples(public_record)
         self._gradients = PrivateGradients(

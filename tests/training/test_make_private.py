@@ -1,5 +1,6 @@
 import copy
 import functools
+import itertools
 import math
 
 import pytest
@@ -127,3 +128,10 @@ def test_the_engine_itself_refuses_optimizers_that_need_more_than_a_gradient(kin
     model = make_model()
     with pytest.raises(TypeError, match=f"{kind.__name__} cannot step from one dense gradient"):
         build(model, optimizer=kind(model.parameters()))
+
+
+def test_the_check_leaves_no_trace_in_an_iterator():
+    steps = itertools.count(1)
+    training = build(loss=lambda m, b: loss_fn(m, b) * min(1, next(steps) / 100), make=dpcheck.make_private)
+    training.fit(steps=2, progress=False)
+    assert next(steps) == 3
