@@ -1,15 +1,14 @@
-"""Draws an outline's graph as SVG, laid out in layers by grandalf."""
+"""Draws an outline's graph as SVG."""
 
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from xml.etree.ElementTree import Element, SubElement
 
-from grandalf import graphs
-from grandalf.layouts import SugiyamaLayout
 from rich.cells import cell_len
 
+from dpcheck.reporting.layers import lay_out
 from dpcheck.reporting.outline import Node, Outline
 from dpcheck.reporting.text import printable
 
@@ -22,19 +21,11 @@ _LONGEST_LINE = 44
 
 @dataclass
 class _Box:
-    """A node as grandalf wants it. It sets `xy`, the centre."""
+    """A node's size, and its centre."""
 
     w: float
     h: float
     xy: Point = (0, 0)
-
-
-@dataclass
-class _Route:
-    points: list[Point] = field(default_factory=list)
-
-    def setpath(self, points: list[Point]) -> None:
-        self.points = points
 
 
 def picture(outline: Outline) -> Element:
@@ -72,30 +63,19 @@ def _lines(node: Node) -> list[tuple[str, str]]:
 
 
 def _lay_out(outline: Outline, boxes: list[_Box]) -> list[list[Point]]:
-    vertices = [graphs.Vertex(number) for number in range(len(boxes))]
-    for vertex, box in zip(vertices, boxes, strict=True):
-        vertex.view = box
-    edges = [graphs.Edge(vertices[edge.source], vertices[edge.sink]) for edge in outline.edges]
-    for edge in edges:
-        edge.view = _Route()
-    rows: dict[int, dict[float, float]] = {}
-    left = 0.0
-    for component in graphs.Graph(vertices, edges).C:
-        layout = SugiyamaLayout(component)
-        layout.xspace, layout.yspace, layout.dw, layout.dh = _GAP / 1.5, _GAP, 2, 2
-        layout.init_all(inverted_edges=[], optimize=True)
-        layout.draw(4)
-        views = [vertex.view for layer in layout.layers for vertex in layer]
-        shift = left - min(view.xy[0] - view.w / 2 for view in views)
-        heights: dict[float, float] = {}
-        for view in views:
-            view.xy = (view.xy[0] + shift, view.xy[1])
-            heights[view.xy[1]] = max(heights.get(view.xy[1], 0), view.h)
-        for edge in component.E():
-            edge.view.points = [(x + shift, y) for x, y in edge.view.points]
-            rows[id(edge)] = heights
-        left = max(view.xy[0] + view.w / 2 for view in views) + _GAP
-    return [_route(edge.view.points, rows[id(edge)], edge.v[0].view, edge.v[1].view) for edge in edges]
+    stops, paths = lay_out([box.w for box in boxes], [(e.source, e.sink) for e in outline.edges], _GAP / 1.5)
+    heights = [0.0] * (1 + max(stop.row for stop in stops))
+    for stop, box in zip(stops, boxes, strict=True):
+        heights[stop.row] = max(heights[stop.row], box.h)
+    ends = itertools.accumulate(height + _GAP for height in heights)
+    ys = [end - height / 2 for end, height in zip(ends, heights, strict=True)]
+    for stop, box in zip(stops, boxes, strict=True):
+        box.xy = stop.x, ys[stop.row]
+    by_y = dict(zip(ys, heights, strict=True))
+    return [
+        _route([(stop.x, ys[stop.row]) for stop in path], by_y, boxes[edge.source], boxes[edge.sink])
+        for edge, path in zip(outline.edges, paths, strict=True)
+    ]
 
 
 def _route(centres: list[Point], heights: dict[float, float], source: _Box, sink: _Box) -> list[Point]:
