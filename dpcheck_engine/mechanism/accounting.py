@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from dpcheck_engine._base.arguments import not_negative, positive, probability, whole
 from dpcheck_engine.mechanism import renyi
 
-INSTALL = "pip install 'dpcheck[train]'"
+INSTALL = "pip install 'dp-accounting>=0.6,<0.7'"
 
 _FINEST_GRID = 1e-4
 _MOST_POINTS = 1e6

@@ -228,11 +228,11 @@ def test_without_dp_accounting_steps_work_and_epsilon_says_what_to_install(monke
     accounting._one_step.cache_clear()
     training = build(noise_multiplier=1.0)
     training.fit(steps=2)
-    assert training.steps == 2 and "dpcheck[train]" in capsys.readouterr().err
+    assert training.steps == 2 and "pip install 'dp-accounting" in capsys.readouterr().err
     with pytest.raises(ImportError, match=r"pip install 'dpcheck\[train\]'"):
         training.epsilon(1e-5)
     done = command("epsilon --noise-multiplier 1 --sample-rate 0.1 --steps 1 --delta 1e-5")
-    assert done.exit_code == 2 and "dpcheck[train]" in done.stderr
+    assert done.exit_code == 2 and "pip install 'dp-accounting" in done.stderr
 
 
 @pytest.mark.parametrize("delta", [0, 1, math.nan, None])
