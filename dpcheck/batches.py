@@ -4,63 +4,17 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections import Counter, UserDict
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dpcheck.errors import CannotCheckError
+from dpcheck_engine._base.nested import children_of, holds_array, map_tensors, rebuild, tensors_in
 
-
-def children_of(value: Any) -> dict[Any, Any] | None:
-    """Return the parts of a tuple, list, mapping or dataclass, and `None` for anything else."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, tuple | list):
-        return dict(enumerate(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
-
-
-def rebuild(original: Any, parts: dict[Any, Any]) -> Any:
-    """Return a container like `original` that holds `parts`."""
-    if isinstance(original, tuple) and hasattr(original, "_fields"):
-        return type(original)(*parts.values())
-    if isinstance(original, tuple | list):
-        return type(original)(parts.values())
-    if isinstance(original, Mapping) and not isinstance(original, dict | UserDict):
-        # A shallow copy of such a mapping would share its table with the user's.
-        kind: Any = type(original)
-        try:
-            return kind(parts)
-        except TypeError:
-            return parts
-    twin = copy.copy(original)
-    for key, part in parts.items():
-        if isinstance(twin, MutableMapping):
-            twin[key] = part
-        else:
-            object.__setattr__(twin, key, part)
-    return twin
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [tensor for part in (children_of(value) or {}).values() for tensor in tensors_in(part)]
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return function(value)
-    parts = children_of(value)
-    if parts is None or not tensors_in(value):
-        return value
-    return rebuild(value, {key: map_tensors(function, part) for key, part in parts.items()})
-
+__all__ = ["Batch", "axes_by_comparison", "children_of", "map_tensors", "read_batch", "rebuild", "tensors_in"]
 
 Path = tuple[Any, ...]
 
@@ -146,17 +100,13 @@ def axes_by_comparison(
     return axes
 
 
-def _holds_array(value: Any) -> bool:
-    return _shape(value) is not None or any(map(_holds_array, (children_of(value) or {}).values()))
-
-
 def _field_shapes(value: Any, path: Path = ()) -> dict[Path, tuple[int, ...]]:
     if shape := _shape(value):
         return {path: shape}
     parts = children_of(value) or {}
     if isinstance(value, tuple | list) and parts:
         holds_columns = not path and all(isinstance(part, tuple | list) for part in parts.values())
-        if not _holds_array(value) and not holds_columns:
+        if not holds_array(value) and not any(map(_shape, value)) and not holds_columns:
             return {path: (len(value),)}
     # Beside a field of n rows, a list of n tensors that do not all have n rows has a tensor a sample.
     sizes = {shape[0] for part in parts.values() if (shape := _shape(part))}

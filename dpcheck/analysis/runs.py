@@ -13,7 +13,7 @@ from torch import Tensor
 from dpcheck import torch_internals
 from dpcheck.analysis.coupling import Coupling, find_coupling
 from dpcheck.analysis.gradient_flow import GradientFlow, UnhookedUse, follow_gradients
-from dpcheck.batches import Batch, axes_by_comparison, read_batch, tensors_in
+from dpcheck.batches import Batch, axes_by_comparison, read_batch
 from dpcheck.engines.opacus_plan import Hooked
 from dpcheck.errors import CannotCheckError
 from dpcheck.subject import Subject
@@ -24,6 +24,7 @@ from dpcheck.witness.bench import Bench
 from dpcheck.witness.failures import Failure
 from dpcheck.witness.gradients import Gradients
 from dpcheck.witness.state import Write, writes_of_pass
+from dpcheck_engine._base.nested import tensors_in
 
 # Two sizes, so that an axis that happens to be as long as one batch is not taken for the samples.
 # A small model gets more batches, for faults that only some data shows, and a large batch, for those

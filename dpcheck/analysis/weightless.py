@@ -11,7 +11,6 @@ from torch import Tensor
 from dpcheck.analysis.causes import Causes, agree_on_averages, sums_a_selection
 from dpcheck.analysis.facts import Facts
 from dpcheck.analysis.hooked_calls import HookedCall
-from dpcheck.batches import map_tensors
 from dpcheck.engines import Engine
 from dpcheck.errors import CannotCheckError
 from dpcheck.reporting.findings import Place, Report
@@ -23,6 +22,7 @@ from dpcheck.witness.failures import Failure
 from dpcheck.witness.layers import CallProbe, Measured
 from dpcheck.witness.separability import Separability
 from dpcheck.witness.state import Leaks
+from dpcheck_engine._base.nested import map_tensors
 
 
 @dataclass(frozen=True)

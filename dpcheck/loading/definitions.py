@@ -18,7 +18,8 @@ from torch import nn
 from dpcheck.errors import CannotCheckError
 from dpcheck.loading.failures import user_code
 from dpcheck.reporting.findings import Place
-from dpcheck.tracing.sources import author_of, place_of_definition
+from dpcheck.tracing.sources import place_of_definition
+from dpcheck_engine._base.source import author_of
 
 # Findings never point at a frozen module, and an expression on the command line has no line to show.
 _EXPRESSION_FILE = "<frozen dpcheck.expression>"

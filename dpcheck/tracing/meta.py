@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from dpcheck.batches import map_tensors, tensors_in
 from dpcheck.errors import CannotCheckError
 from dpcheck.torch_internals import DispatchMode, Operator, signature_of
+from dpcheck_engine._base.nested import map_tensors, tensors_in
 
 
 @contextlib.contextmanager

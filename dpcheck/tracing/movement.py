@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpcheck.batches import map_tensors, tensors_in
 from dpcheck.tracing.transfer import Step, across, everything, join, transfer
+from dpcheck_engine._base.nested import map_tensors, tensors_in
 
 
 @transfer(

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpcheck.batches import tensors_in
 from dpcheck.torch_internals import Operator, signature_of, unobserved
 from dpcheck.tracing import movement, transfer
 from dpcheck.tracing.shadows import Marks, Shadows
 from dpcheck.tracing.transfer import Step, Transfer
+from dpcheck_engine._base.nested import tensors_in
 
 _SPATIAL = re.compile(r"(pool|upsample_\w+|_pad)[123]d(_with_indices|_aa)?$")
 _DEFAULT_IGNORE_INDEX = -100

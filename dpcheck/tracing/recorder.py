@@ -13,12 +13,13 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from dpcheck import torch_internals
-from dpcheck.batches import Batch, map_tensors, tensors_in
+from dpcheck.batches import Batch
 from dpcheck.torch_internals import DispatchMode, Operator, autograd_clock, signature_of, version_of
 from dpcheck.tracing.ownership import Effect, Propagation
 from dpcheck.tracing.shadows import Shadows, layout_of
 from dpcheck.tracing.sources import Stack
 from dpcheck.tracing.trace import CallEvidence, ModuleCall, Op, Operand, Trace, op_of
+from dpcheck_engine._base.nested import map_tensors, tensors_in
 
 # These read a tensor's memory without going through the dispatcher.
 _SILENT_ESCAPES = (Tensor.tolist, Tensor.numpy, Tensor.__array__)

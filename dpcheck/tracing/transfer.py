@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from dpcheck.batches import tensors_in
 from dpcheck.torch_internals import Operator
+from dpcheck_engine._base.nested import tensors_in
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dpcheck import torch_internals
-from dpcheck.batches import Batch, map_tensors
+from dpcheck.batches import Batch
 from dpcheck.engines.opacus_wrapping import remove_opacus_hooks
 from dpcheck.errors import CannotCheckError
 from dpcheck.subject import LossFunction
@@ -20,6 +20,7 @@ from dpcheck.tracing.meta import running_without_weights
 from dpcheck.witness import randomness
 from dpcheck.witness.gradients import Gradients
 from dpcheck.witness.snapshot import Snapshot
+from dpcheck_engine._base.nested import map_tensors
 
 # A weight this small (LoRA, layer scale, a zeroed head) hides the faults of everything before it.
 _NEARLY_ZERO, _NUDGE = 1e-4, 0.05

@@ -7,9 +7,11 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from dpcheck.batches import Batch, children_of
+from dpcheck.batches import Batch
 from dpcheck.errors import CannotCheckError
-from dpcheck.tracing.sources import Stack, author_of, describe_error
+from dpcheck.tracing.sources import Stack, describe_error
+from dpcheck_engine._base.nested import children_of
+from dpcheck_engine._base.source import author_of
 
 _VALUES = re.compile(
     r"(?:tensor|array)\([^)]*\)?"

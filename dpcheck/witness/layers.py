@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpcheck.batches import map_tensors
 from dpcheck.engines.opacus_layers import Quirk, quirks_of
 from dpcheck.engines.opacus_plan import Hooked
 from dpcheck.torch_internals import forward_hooks_of
@@ -20,6 +19,7 @@ from dpcheck.witness.bench import Bench
 from dpcheck.witness.failures import Failure
 from dpcheck.witness.gradients import Gradients, gap_between
 from dpcheck.witness.loop import sample_weight
+from dpcheck_engine._base.nested import map_tensors
 
 
 @dataclass(frozen=True)
