@@ -82,6 +82,7 @@ class Reach:
 
     Attributes:
         empty_tables: Dicts with no entry, as (prefix, key, dict, owner). Each module has a dozen.
+        containers: The dicts, lists, tuples and sets. A name below one holds a key, which may be data.
         generators: Python's, NumPy's and torch's random generators.
         iterators: Each table and key that holds an iterator whose state cannot be read.
         is_partial: Whether the walk stopped at an object, which the loss may still read.
@@ -92,6 +93,7 @@ class Reach:
         self.empty_tables: list[tuple[str, Any, Any, Owner]] = []
         self.tensors: list[Held] = []
         self.collections: list[Held] = []
+        self.containers: list[Held] = []
         self.arrays: list[Held] = []
         self.generators: list[Any] = []
         self.iterators: list[tuple[Table, Any]] = []
@@ -200,6 +202,7 @@ class Reach:
         """Only a table can be given another object in its place, so that is where they are noted."""
 
     def _container(self, name: str, value: Any, owner: Owner, depth: int) -> None:
+        self.containers.append(Held(name, value, owner))
         if isinstance(value, dict):
             self._add_table(Table(f"{name}.", value, owner), depth)
         else:
