@@ -18,9 +18,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 AutogradNode = Any
 Operator = Any
 
-# A module's own bookkeeping, whose keys are not part of a state's name.
-MODULE_TABLES = ("_modules", "_parameters", "_buffers")
-
 
 class DispatchMode(TorchDispatchMode):
     @classmethod

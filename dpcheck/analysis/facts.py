@@ -25,8 +25,8 @@ from dpcheck.witness.failures import Failure
 from dpcheck.witness.gradients import Gradients, gap_between
 from dpcheck.witness.layers import CallProbe, Measured
 from dpcheck.witness.real_opacus import Disagreement, OpacusStep
-from dpcheck.witness.snapshot import same_value
 from dpcheck.witness.state import Leaks, find_leaks
+from dpcheck_engine._base.values import same
 
 # A recurrent cell's later calls show nothing that its first ones do not.
 _REPLAYS_PER_MODULE = 2
@@ -143,7 +143,7 @@ class Facts:
                 if (
                     (result is not None)
                     if given.is_meta
-                    else not same_value(changed if result is None else result, given)
+                    else not same(changed if result is None else result, given)
                 ):
                     found[name] = hook
         return found

@@ -23,8 +23,10 @@ from dpcheck.witness import randomness
 from dpcheck.witness.bench import Bench
 from dpcheck.witness.failures import Failure
 from dpcheck.witness.gradients import Gradients
+from dpcheck.witness.snapshot import Key
 from dpcheck.witness.state import Write, writes_of_pass
 from dpcheck_engine._base.nested import tensors_in
+from dpcheck_engine._base.values import same
 
 # Two sizes, so that an axis that happens to be as long as one batch is not taken for the samples.
 # A small model gets more batches, for faults that only some data shows, and a large batch, for those
@@ -43,7 +45,7 @@ class Run:
     # What reached each parameter past the hooks: from terms that read no data, and from the rest.
     penalty: Gradients
     unhooked: Gradients
-    writes: dict[str, Write]
+    writes: dict[Key, Write]
 
     @property
     def suspects_coupling(self) -> bool:
@@ -115,7 +117,8 @@ def record_run(bench: Bench, batch: Batch, plan: list[Hooked], max_ops: int) -> 
         with _OpLimit(max_ops):
             return bench.loss(part)
 
-    foreign_state = randomness.foreign_random_state()
+    generators = bench.snapshot.reach.generators
+    foreign_state = randomness.foreign_random_state(generators)
     with (
         writes_of_pass(bench) as find_writes,
         torch_internals.reentrant_checkpoints_inlined(),
@@ -132,7 +135,7 @@ def record_run(bench: Bench, batch: Batch, plan: list[Hooked], max_ops: int) -> 
                     keep_share(use)
             gradient = _backward(bench, loss, recorder.trace)
         writes = find_writes(recorder.trace)
-    bench.uses_foreign_randomness |= foreign_state != randomness.foreign_random_state()
+    bench.uses_foreign_randomness |= not same(foreign_state, randomness.foreign_random_state(generators))
     trace = recorder.trace
     penalty, unhooked = Gradients(shares[True]), Gradients(shares[False])
     return Run(batch, trace, flow, find_coupling(trace), gradient, penalty, unhooked, writes)

@@ -18,7 +18,7 @@ from dpcheck.subject import Subject
 from dpcheck.torch_internals import eager_execution, is_lazy
 from dpcheck.witness.failures import Failure
 from dpcheck.witness.randomness import random_state_kept
-from dpcheck.witness.snapshot import Snapshot
+from dpcheck.witness.snapshot import FullSnapshot
 
 
 def materialise(subject: Subject, *, batch_first: bool) -> list[Rewrite]:
@@ -27,7 +27,7 @@ def materialise(subject: Subject, *, batch_first: bool) -> list[Rewrite]:
     if not lazy:
         return []
     sized: dict[int, Callable[[], None]] = {}
-    before = Snapshot(subject.model, subject.loss_fn)
+    before = FullSnapshot(subject.model, subject.loss_fn)
     with random_state_kept(), eager_execution(), contextlib.ExitStack() as hooks:
         batch = read_batch(
             subject.make_batch(3) if subject.make_batch else subject.batch, batch_first=batch_first
@@ -63,7 +63,7 @@ def _is_pending(module: Any) -> bool:
 
 
 def _restorer(module: nn.Module) -> Callable[[], None]:
-    # Not a `Snapshot`, which would follow the layer's hooks into the rest of a half-run model.
+    # Not a snapshot, which would follow the layer's hooks into the rest of a half-run model.
     tables = [vars(module), *(value for value in vars(module).values() if isinstance(value, dict))]
     contents = [dict(table) for table in tables]
     tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]

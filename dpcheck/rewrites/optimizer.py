@@ -6,6 +6,7 @@ No other rewrite adds or removes a parameter, so this changes only an optimizer 
 from __future__ import annotations
 
 from typing import Any
+from unittest import mock
 
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from dpcheck.reporting.text import count
 from dpcheck.rewrites.results import Rewrite
 from dpcheck.rules._wording import listed, owner_of
 from dpcheck.subject import Subject
-from dpcheck.witness.snapshot import reachable
+from dpcheck_engine._base.reach import Reach
 
 
 def reconcile(subject: Subject) -> list[Rewrite]:
@@ -26,7 +27,9 @@ def reconcile(subject: Subject) -> list[Rewrite]:
     names = {id(parameter): name for name, parameter in parameters.items()}
     facts = read_optimizer(optimizer, root)
     # A tensor that the loss can reach belongs in the model, which the check says. It is not stale.
-    wanted = {id(value) for _, value in reachable(root, subject.loss_fn) if isinstance(value, Tensor)}
+    # One that it reaches only through the optimizer, say to read the learning rate, is.
+    with mock.patch.dict(vars(optimizer), clear=True):
+        wanted = {id(held.live) for held in Reach(root, subject.loss_fn).tensors}
     missing = {name: parameters[name] for name in facts.missing}
     seen: set[int] = set()
     dropped = 0

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from torch import nn
 
 from dpcheck.subject import Subject
-from dpcheck.witness.snapshot import Snapshot
+from dpcheck.witness.snapshot import FullSnapshot
 
 
 @contextlib.contextmanager
 def undone_on_failure(subject: Subject) -> Iterator[None]:
     model, optimizer = subject.model, subject.optimizer
-    snapshot = Snapshot(model, subject.loss_fn)
+    snapshot = FullSnapshot(model, subject.loss_fn)
     # A snapshot holds neither classes nor tensors that have no shape yet.
     lazy = [(t, t.data) for t in (*model.parameters(), *model.buffers()) if nn.parameter.is_lazy(t)]
     classes = [(item, type(item)) for item in (*model.modules(), *(tensor for tensor, _ in lazy))]

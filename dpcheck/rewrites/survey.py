@@ -63,7 +63,7 @@ def borrowed(subject: Subject) -> Iterator[Bench]:
 def survey(subject: Subject, *, batch_first: bool, max_ops: int) -> Survey:
     with borrowed(subject) as bench:
         runs, _ = record_runs(bench, subject, [], batch_first=batch_first, max_ops=max_ops)
-        writes = {name: write for run in runs for name, write in run.writes.items()}
+        writes = {key: write for run in runs for key, write in run.writes.items()}
         leaks = find_leaks(bench, runs[0].batch, writes)
         bench.reset()
         layers = _layers(bench, [run.trace for run in runs], leaks.saved + leaks.attributes)

@@ -19,7 +19,7 @@ from dpcheck.subject import LossFunction
 from dpcheck.tracing.meta import running_without_weights
 from dpcheck.witness import randomness
 from dpcheck.witness.gradients import Gradients
-from dpcheck.witness.snapshot import Snapshot
+from dpcheck.witness.snapshot import FullSnapshot
 from dpcheck_engine._base.nested import map_tensors
 
 # A weight this small (LoRA, layer scale, a zeroed head) hides the faults of everything before it.
@@ -34,7 +34,13 @@ class Bench:
         self.seed = seed
         self.model, self.root, self.loss_fn = model, root, loss_fn
         self.parameters = {name: p for name, p in root.named_parameters() if p.requires_grad}
-        self.snapshot = Snapshot(model, loss_fn)
+        self.snapshot = FullSnapshot(model, loss_fn)
+        self._copies = {id(saved.tensor): saved.backup for saved in self.snapshot.tensors}
+        self._leaves = [
+            saved.tensor
+            for saved in self.snapshot.tensors
+            if saved.leaf and saved.is_dense and not saved.tensor.is_inference()
+        ]
         self.weightless = any(parameter.is_meta for parameter in root.parameters())
         self.wide = False
         self.uses_torch_randomness = True
@@ -84,7 +90,7 @@ class Bench:
             self.model.train()
         for parameter, values in self._nudged:
             parameter.data = values.clone()
-        for tensor in self.snapshot.tensors:
+        for tensor in self._leaves:
             tensor.grad = None
             if self.wide and tensor.dtype in _NARROW_FLOATS:
                 tensor.data = tensor.data.double()
@@ -92,7 +98,7 @@ class Bench:
 
     def value_after_reset(self, tensor: Tensor) -> Tensor | None:
         nudged = (values for parameter, values in self._nudged if parameter is tensor)
-        return next(nudged, self.snapshot.copies.get(id(tensor)))
+        return next(nudged, self._copies.get(id(tensor)))
 
     def draws(self, batch: Batch) -> randomness.Draws:
         return self._draws.setdefault((id(batch), self.wide), (batch, randomness.Draws(batch.size)))[1]

@@ -39,11 +39,29 @@ def seed_everything(seed: int) -> None:
         numpy.random.seed(seed)
 
 
-def foreign_random_state() -> object:
-    """Return something that changes whenever Python's or NumPy's generator is used."""
+def state_of(generator: Any) -> Any:
+    """Return the state of one of Python's, NumPy's or torch's generators."""
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    return generator.get_state(legacy=False) if hasattr(generator, "seed") else generator.bit_generator.state
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if hasattr(generator, "setstate"):
+        generator.setstate(state)
+    elif hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state
+
+
+def foreign_random_state(held: Sequence[Any]) -> list[Any]:
+    """Return the states of the generators whose draws no mode sees: Python's and NumPy's."""
     numpy = sys.modules.get("numpy")
-    state = numpy.random.get_state() if numpy else (None, None, None)
-    return random.getstate(), None if state[1] is None else state[1].tobytes(), state[2]
+    generators = (random, *([numpy.random] if numpy else ()), *held)
+    return [state_of(each) for each in generators if not isinstance(each, torch.Generator)]
 
 
 def current_site() -> Frame | None:

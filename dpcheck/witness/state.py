@@ -15,7 +15,8 @@ from dpcheck.batches import Batch
 from dpcheck.torch_internals import reentrant_checkpoints_inlined
 from dpcheck.tracing.trace import Op, Trace, op_of
 from dpcheck.witness.bench import Bench
-from dpcheck.witness.snapshot import copy_of, same_value, values_in
+from dpcheck.witness.snapshot import Key, values_in
+from dpcheck_engine._base.values import own_copy, same
 
 
 @dataclass(frozen=True)
@@ -36,26 +37,27 @@ class Leaks:
 
 
 @contextlib.contextmanager
-def writes_of_pass(bench: Bench) -> Iterator[Callable[[Trace], dict[str, Write]]]:
+def writes_of_pass(bench: Bench) -> Iterator[Callable[[Trace], dict[Key, Write]]]:
     """Enter before a recorded pass, and call what this yields after it."""
     before = values_in(bench.root, bench.loss_fn)
-    arrays = {name: copy_of(value) for name, value in before.items() if not isinstance(value, Tensor)}
+    arrays = {key: _copy(value) for key, value in before.items() if not isinstance(value, Tensor)}
 
-    def find(trace: Trace) -> dict[str, Write]:
+    def find(trace: Trace) -> dict[Key, Write]:
         kinds: dict[int, Literal["parameter", "buffer"]] = {id(b): "buffer" for b in bench.root.buffers()}
         kinds |= {id(parameter): "parameter" for parameter in bench.root.parameters()}
         writes = {}
-        for name, value in values_in(bench.root, bench.loss_fn).items():
+        for key, value in values_in(bench.root, bench.loss_fn).items():
+            name = key.name
             if not isinstance(value, Tensor):
-                if name not in arrays or not same_value(arrays[name], value):
-                    writes[name] = Write(name, "attribute", False, _escape_near(trace, name))
+                if key not in arrays or not same(arrays[key], value):
+                    writes[key] = Write(name, "attribute", False, _escape_near(trace, name))
                 continue
             owned = trace.shadows.summarise(trace.shadows.read(value))[0]
-            was = bench.value_after_reset(value) if id(before.get(name)) == id(value) else None
-            if owned or was is None or not same_value(was, value):
+            was = bench.value_after_reset(value) if id(before.get(key)) == id(value) else None
+            if owned or was is None or not same(was, value):
                 last = trace.shadows.of(value).last_write
                 op = (last and op_of(last)) or _escape_near(trace, name) or _last_reader(trace, last)
-                writes[name] = Write(name, kinds.get(id(value), "attribute"), owned, op)
+                writes[key] = Write(name, kinds.get(id(value), "attribute"), owned, op)
         return writes
 
     yield find
@@ -71,19 +73,24 @@ def _last_reader(trace: Trace, node: Any) -> Op | None:
     return next((op_of(user) for user in node.users), None) if node else None
 
 
-def find_leaks(bench: Bench, batch: Batch, writes: dict[str, Write]) -> Leaks:
+def find_leaks(bench: Bench, batch: Batch, writes: dict[Key, Write]) -> Leaks:
     if not writes:
         return Leaks([], [], False)
     variants = [None, [0] * batch.size, [1] * batch.size]
     states = [state for rows in variants if (state := _state_after(bench, batch, rows, writes)) is not None]
-    leaks = [
-        write
-        for name, write in writes.items()
-        if write.owned or any(not same_value(states[0][name], other[name]) for other in states[1:])
-    ]
-    saved = [write for write in leaks if write.kind != "attribute"]
-    attributes = [write for write in leaks if write.kind == "attribute"]
-    return Leaks(saved, attributes, bool(attributes) and _later_pass_differs(bench, batch, variants, saved))
+    leaks = {
+        key: write
+        for key, write in writes.items()
+        if write.owned or any(not same(states[0][key], other[key]) for other in states[1:])
+    }
+    saved = [key for key, write in leaks.items() if write.kind != "attribute"]
+    attributes = [write for write in leaks.values() if write.kind == "attribute"]
+    are_read = bool(attributes) and _later_pass_differs(bench, batch, variants, saved)
+    return Leaks([leaks[key] for key in saved], attributes, are_read)
+
+
+def _copy(value: Any) -> Any:
+    return own_copy(value, objects=False)
 
 
 def _forward(bench: Bench, batch: Batch, rows: Sequence[int] | None, backward: bool = False) -> float | None:
@@ -100,39 +107,39 @@ def _forward(bench: Bench, batch: Batch, rows: Sequence[int] | None, backward: b
 
 
 def _state_after(
-    bench: Bench, batch: Batch, rows: Sequence[int] | None, names: dict[str, Write]
-) -> dict[str, Any] | None:
+    bench: Bench, batch: Batch, rows: Sequence[int] | None, writes: dict[Key, Write]
+) -> dict[Key, Any] | None:
     bench.reset()
     backward = any(
-        not write.owned and write.kind != "attribute" and write.op is None for write in names.values()
+        not write.owned and write.kind != "attribute" and write.op is None for write in writes.values()
     )
     if _forward(bench, batch, rows, backward) is None:
         return None
     values = values_in(bench.root, bench.loss_fn)
-    return {name: copy_of(values.get(name)) for name in names}
+    return {key: _copy(values.get(key)) for key in writes}
 
 
 def _later_pass_differs(
-    bench: Bench, batch: Batch, variants: list[list[int] | None], saved: list[Write]
+    bench: Bench, batch: Batch, variants: list[list[int] | None], saved: list[Key]
 ) -> bool:
     for training in (True, False):
         losses, buffers = [], []
         for rows in variants:
             bench.reset()
             before = values_in(bench.root, bench.loss_fn)
-            clean = {write.name: copy_of(before.get(write.name)) for write in saved}
+            clean = {key: _copy(before.get(key)) for key in saved}
             if _forward(bench, batch, rows) is None:
                 continue
             # Buffers that leak are reported by themselves, and must not be blamed on an attribute.
-            for name, value in values_in(bench.root, bench.loss_fn).items():
-                if isinstance(clean.get(name), Tensor):
-                    value.data = clean[name]
+            for key, value in values_in(bench.root, bench.loss_fn).items():
+                if isinstance(clean.get(key), Tensor):
+                    value.data = clean[key]
             if not training:
                 bench.model.eval()
             torch.default_generator.manual_seed(0)
             losses.append(_forward(bench, batch, None))
-            buffers.append(list(map(copy_of, bench.root.buffers())))
-        if not all(all(map(same_value, buffers[0], other)) for other in buffers[1:]):
+            buffers.append(list(map(_copy, bench.root.buffers())))
+        if not all(all(map(same, buffers[0], other)) for other in buffers[1:]):
             return True
         if training and None in losses:
             return True
