@@ -12,15 +12,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
+from dpcheck_engine._base.remembered import LOGS_BY_MODEL
 from dpcheck_engine._base.snapshot import Slot, Snapshot, Write, identical, refill
 from dpcheck_engine._base.values import tensors_held
 from dpcheck_engine._core.data_free import DataFree, differing
 from dpcheck_engine._core.taint import DATA, Marks
-
-# For each model: its losses' lists, each with what it held before any sample's entry, and what was warned of.
-_BY_MODEL = WeakIdKeyDictionary()
 
 
 class Logs:
@@ -34,7 +31,9 @@ class Logs:
     def __init__(self, model: nn.Module | None = None) -> None:
         self._lists: dict[int, tuple[Any, list[Any]]]
         self.warned: set[str]
-        self._lists, self.warned = ({}, set()) if model is None else _BY_MODEL.setdefault(model, ({}, set()))
+        self._lists, self.warned = (
+            ({}, set()) if model is None else LOGS_BY_MODEL.setdefault(model, ({}, set()))
+        )
         self.lost: dict[Slot, Callable[[], Any]] = {}
         self.entries: dict[Slot, dict[int, list[Any]]] = {}
         self._users: dict[int, list[Any]] = {}
