@@ -32,10 +32,21 @@ def check(
     Raises:
         CannotCheckError: the loss cannot be run on the batch, so there is no verdict.
     """
+    options = Options(engine=engine, batch_first=batch_first, loss_reduction=loss_reduction)
+    return check_with(model, batch, loss_fn, optimizer, options)
+
+
+def check_with(
+    model: torch.nn.Module,
+    batch: Any,
+    loss_fn: LossFunction,
+    optimizer: torch.optim.Optimizer | None,
+    options: Options,
+) -> Report:
+    """`check`, for callers in this package that need an option which it does not offer."""
     from dpcheck.checking import check_subject
     from dpcheck.tracing.sources import Stack
 
-    options = Options(engine=engine, batch_first=batch_first, loss_reduction=loss_reduction)
     caller = Stack.capture(sys._getframe()).user_place()
     subject = Subject(model=model, batch=batch, loss_fn=loss_fn, optimizer=optimizer, place=caller)
     return check_subject(subject, options)

@@ -114,6 +114,7 @@ def _check(
             loss_reduction=loss_reduction,
             progress=progress,
             for_opacus=ENGINES[engine].uses_hooks,
+            path=options.path,
         )
 
     with bench.borrowed():
@@ -131,6 +132,8 @@ def _check(
             assumptions += facts.caveats(report)
         elif ENGINES[engine].uses_hooks and report.ok and real_opacus.caveat():
             assumptions.append(real_opacus.caveat())
+        elif not ENGINES[engine].uses_hooks and report.ok and (reason := facts.bundled_engine.not_compared):
+            assumptions.append(f"the bundled engine's sums were not compared with the loop's: {reason}")
     return dataclasses.replace(report, assumptions=tuple(assumptions))
 
 

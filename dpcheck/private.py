@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from dpcheck.api import check
+from dpcheck.api import check_with
 from dpcheck.errors import CannotCheckError, CheckError
 from dpcheck.reporting.findings import Report
-from dpcheck.subject import LossFunction
+from dpcheck.subject import EnginePath, LossFunction, Options
 from dpcheck_engine._base.arguments import with_hints
 from dpcheck_engine._base.errors import naming
 from dpcheck_engine._base.source import warn
@@ -86,7 +86,7 @@ def make_private(
     def check_first(singles: list[Any]) -> None:
         __tracebackhide__ = True
         size = max(2, min(_RECORDS_CHECKED, max_physical_batch_size or _RECORDS_CHECKED))
-        report = _first_verdict(model, optimizer, loss_fn, _batches_to_check(singles, size))
+        report = _first_verdict(model, optimizer, loss_fn, _batches_to_check(singles, size), path)
         if not report.ok:
             error = CheckError(report)
             error.args = (f"{report}\n\n{_FIX}",)
@@ -163,13 +163,19 @@ def make_federated(
 
 
 def _first_verdict(
-    model: torch.nn.Module, optimizer: torch.optim.Optimizer, loss_fn: LossFunction, batches: Iterator[Batch]
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    loss_fn: LossFunction,
+    batches: Iterator[Batch],
+    path: EnginePath,
 ) -> Report:
     """Check on one batch after another, since a record that makes the loss NaN does not bar training."""
     device, failures = next(model.parameters()).device, []
     for batch in batches:
         try:
-            return check(model, batch.on(device), loss_fn, optimizer=optimizer, engine="dpcheck")
+            return check_with(
+                model, batch.on(device), loss_fn, optimizer, Options(engine="dpcheck", path=path)
+            )
         except CannotCheckError as failure:
             failures.append(failure)
     raise failures[0]

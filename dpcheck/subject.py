@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from dpcheck.reporting.findings import Place
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 ENGINE_NAMES = ("opacus", "opacus-ghost", "dpcheck")
 LOSS_REDUCTIONS = ("mean", "sum")
 
+EnginePath = Literal["vectorised", "loop"]
 LossFunction = Callable[[Any, Any], Any]
 
 
@@ -43,11 +44,15 @@ class Options:
     max_ops: int = 200_000
     # Codes that the user ignores everywhere. Their findings are still made.
     ignored: frozenset[str] = frozenset()
+    # The path on which the bundled engine is run.
+    path: EnginePath = "vectorised"
 
     def __post_init__(self) -> None:
         if self.engine not in ENGINE_NAMES:
             raise ValueError(f"engine must be one of {', '.join(ENGINE_NAMES)}, not {self.engine!r}")
         if self.loss_reduction not in (None, *LOSS_REDUCTIONS):
             raise ValueError(f"loss_reduction must be 'mean' or 'sum', not {self.loss_reduction!r}")
+        if self.path not in ("vectorised", "loop"):
+            raise ValueError(f'path must be "vectorised" or "loop", not {self.path!r}')
         if not isinstance(self.batch_first, bool | None):
             raise ValueError(f"batch_first must be True or False, not {self.batch_first!r}")

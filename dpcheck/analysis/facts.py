@@ -17,7 +17,7 @@ from dpcheck.analysis.runs import Run
 from dpcheck.engines import Engine
 from dpcheck.engines.opacus_plan import Hooked
 from dpcheck.engines.opacus_wrapping import Wrapping
-from dpcheck.subject import Subject
+from dpcheck.subject import EnginePath, Subject
 from dpcheck.torch_internals import gradient_hooks_of
 from dpcheck.witness.bench import Bench
 from dpcheck.witness.bundled_engine import EngineRun, run_bundled_engine
@@ -47,6 +47,7 @@ class Facts:
     loss_reduction: str
     progress: Callable[[str], None]
     for_opacus: bool = True
+    path: EnginePath = "vectorised"
 
     @cached_property
     def parameter_names(self) -> dict[int, str]:
@@ -151,7 +152,9 @@ class Facts:
     @cached_property
     def bundled_engine(self) -> EngineRun:
         self.progress("running the bundled engine")
-        return run_bundled_engine(self.bench, self.runs[0].batch)
+        return run_bundled_engine(
+            self.bench, self.runs[0].batch, self.path, hooks_edit=bool(self.gradient_edits)
+        )
 
     def opacus_disagreement(self, engine: Engine) -> Disagreement | None:
         loop = self.causes.first.loop

@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from dpcheck.analysis.places import Location
 from dpcheck.engines import Engine
 from dpcheck.rules._rule import Fault, rule
 from dpcheck.rules._wording import listed, owner_of
@@ -13,10 +14,12 @@ if TYPE_CHECKING:
 
 @rule("DP303", kind="state-leak", last_resort=True)
 def state_refused(facts: Facts, engine: Engine) -> Iterator[Fault]:
-    """The bundled engine refuses the model for writing data into its state.
+    """The bundled engine refuses the model or its loss for writing data into its state.
 
-    The engine keeps its own watch on the model's state, so that its guarantee does not rest on the checker.
-    This is what it refuses beyond DP301 and DP302.
+    The engine keeps its own watch on all that the model and the loss can reach, closures and globals
+    included, so that its guarantee does not rest on the checker. This is what it refuses beyond DP301 and
+    DP302. It also refuses a loss whose result drifts by state that it cannot reach, as in a file. A list
+    or a metric outside the model, which the loss only writes to, is allowed.
 
     Example:
         # With --engine dpcheck
@@ -30,11 +33,23 @@ def state_refused(facts: Facts, engine: Engine) -> Iterator[Fault]:
             x, y = batch
             return F.cross_entropy(model(x), y)
     """
-    if not engine.uses_hooks and (names := facts.bundled_engine.refused_state):
-        ops = [write.op for write in facts.leaks.attributes if write.op]
+    refusal = None if engine.uses_hooks else facts.bundled_engine.refusal
+    if refusal and refusal.is_hidden:
         yield Fault(
-            f"the bundled engine refuses the model: it writes data into {listed(names)}",
-            facts.places.ops(ops) if ops else facts.places.module(owner_of(names[0])),
+            "the bundled engine refuses the loss: it keeps state that cannot be put back, as in a file, "
+            "a library or a C extension",
+            Location(refusal.place),
+            "one record could change the others' gradients, so the first step raises StateLeakError",
+            "keep that state in a variable or an attribute, or change it only between steps",
+        )
+    elif refusal:
+        ops = [write.op for write in facts.leaks.attributes if write.op and write.name in refusal.names]
+        seen = facts.places.ops(ops) if ops else facts.places.module(owner_of(refusal.names[0]))
+        yield Fault(
+            f"the bundled engine refuses the model or its loss: data is written into {listed(refusal.names)}",
+            Location(refusal.place).also(
+                seen.place, *seen.related, label="and here" if ops else "built here"
+            ),
             "the first step raises StateLeakError",
-            "return what you want to look at, and keep nothing computed from data on the model",
+            "remove the write; to look at values, append them to a list outside the model",
         )

@@ -110,6 +110,20 @@ class Bench:
     @contextlib.contextmanager
     def pinned(self, batch: Batch, rows: Sequence[int] | None = None) -> Iterator[Batch]:
         """Yield a copy of some rows, with randomness pinned. A batch's first run must be on all of it."""
+        mode: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        if self.uses_torch_randomness:
+            mode = randomness.PinnedRandomness(self.draws(batch), range(batch.size) if rows is None else rows)
+        with self._copy_of(batch, rows) as part, mode:
+            yield part
+
+    @contextlib.contextmanager
+    def without_chance(self, batch: Batch, rows: Sequence[int] | None = None) -> Iterator[Batch]:
+        """Yield a copy of some rows. Every sample gets the same random numbers."""
+        with self._copy_of(batch, rows) as part, randomness.FixedDraws():
+            yield part
+
+    @contextlib.contextmanager
+    def _copy_of(self, batch: Batch, rows: Sequence[int] | None) -> Iterator[Batch]:
         part = batch.take(rows)
         with contextlib.ExitStack() as modes:
             if self.weightless:
@@ -117,9 +131,6 @@ class Bench:
             if self.wide:
                 part = Batch(map_tensors(_widen, part.data), part.size, part.axes)
                 modes.enter_context(_StayWide())
-            if self.uses_torch_randomness:
-                chosen = range(batch.size) if rows is None else rows
-                modes.enter_context(randomness.PinnedRandomness(self.draws(batch), chosen))
             yield part
 
     def loss(self, part: Batch) -> Tensor:
@@ -136,10 +147,12 @@ class Bench:
         if reset:
             self.reset()
         with torch_internals.reentrant_checkpoints_inlined(), self.pinned(batch, rows) as part:
-            loss = self.loss(part)
-            if not loss.requires_grad:
-                return Gradients({})
-            found = torch.autograd.grad(loss, list(self.parameters.values()), allow_unused=True)
+            return self.gradient_of(self.loss(part))
+
+    def gradient_of(self, loss: Tensor) -> Gradients:
+        if not loss.requires_grad:
+            return Gradients({})
+        found = torch.autograd.grad(loss, list(self.parameters.values()), allow_unused=True)
         return Gradients(
             {n: g.to_dense() for n, g in zip(self.parameters, found, strict=True) if g is not None}
         )

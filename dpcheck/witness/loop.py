@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from dpcheck.batches import Batch
 from dpcheck.errors import CannotCheckError
+from dpcheck.torch_internals import reentrant_checkpoints_inlined
 from dpcheck.witness.bench import Bench
 from dpcheck.witness.gradients import Gradients
 
@@ -44,3 +46,24 @@ def run_loop(bench: Bench, batch: Batch, *, mean: bool, penalty: Gradients, weig
     if not mean:
         expected.accumulate(penalty, 1 - count)
     return Loop(expected, weighted, lengths)
+
+
+def clipped_sum(
+    bench: Bench, batch: Batch, bound: float, penalty: Gradients
+) -> tuple[Gradients, dict[str, float]]:
+    """Return the penalty plus each finite sample's clipped gradient, and the terms' lengths added up."""
+    total, sizes = Gradients({}), penalty.lengths()
+    total.accumulate(penalty)
+    for row in range(batch.size):
+        bench.reset()
+        with reentrant_checkpoints_inlined(), bench.without_chance(batch, [row]) as part:
+            loss = bench.loss(part)
+            gradient = bench.gradient_of(loss).plus(penalty, -1)
+        lengths = gradient.lengths()
+        norm = math.hypot(*lengths.values())
+        if loss.isfinite().all() and 0 < norm < math.inf:
+            factor = min(1.0, bound / norm)
+            total.accumulate(gradient, factor)
+            sizes |= {name: sizes.get(name, 0.0) + factor * length for name, length in lengths.items()}
+        del gradient
+    return total, sizes

@@ -15,6 +15,9 @@ from torch import Tensor
 from dpcheck.torch_internals import DispatchMode, Operator, signature_of
 from dpcheck.tracing.sources import Frame, Stack
 
+# A draw from [0, 1) that is above the usual rates of dropping, and below those of keeping.
+_CONSTANT = 0.55
+
 
 @contextlib.contextmanager
 def random_state_kept() -> Iterator[None]:
@@ -139,3 +142,41 @@ class PinnedRandomness(DispatchMode):
         if draws.recorded and any(count % len(draws.by_site[s] or [0]) for s, count in self._seen.items()):
             draws.repeatable = False
         draws.recorded = True
+
+
+class FixedDraws(DispatchMode):
+    """Gives every sample the same draws, whether it runs alone or the bundled engine runs it with others.
+
+    The engine makes the common draws for many samples in one call, so those are constants. It makes any
+    other once for each sample, so there a fixed seed is enough.
+    """
+
+    def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        signature, kwargs = signature_of(func), kwargs or {}
+        if not signature.random:
+            return func(*args, **kwargs)
+        name, arguments = signature.name, signature.bind(args, kwargs)
+        for rate in {"dropout_p", "dropout"} & arguments.keys():
+            return func(**{**arguments, rate: 0.0})
+        if name == "native_dropout" and arguments["train"] is not False and args[1] < 1:
+            return args[0] / (1 - args[1]), torch.ones_like(args[0], dtype=torch.bool)
+        if signature.written and name == "bernoulli" and not isinstance(arguments["p"], Tensor):
+            return args[0].fill_(arguments["p"] > 0)
+        if signature.written == ("self",) and name == "uniform":
+            return args[0].fill_(arguments["from"] + _CONSTANT * (arguments["to"] - arguments["from"]))
+        if signature.written == ("self",) and name == "normal":
+            return args[0].fill_(arguments["mean"] + _CONSTANT * arguments["std"])
+        given = [each for each in arguments.values() if isinstance(each, torch.Generator)]
+        states = [(each, each.get_state()) for each in (*given, *_default_generators())]
+        try:
+            for generator, _ in states:
+                generator.manual_seed(0)
+            result = func(*args, **kwargs)
+        finally:
+            for generator, state in states:
+                generator.set_state(state)
+        return result.fill_(_CONSTANT) if name in ("rand", "rand_like", "randn", "randn_like") else result
+
+
+def _default_generators() -> list[torch.Generator]:
+    return [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]

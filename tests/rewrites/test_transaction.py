@@ -213,3 +213,15 @@ def test_a_model_that_opacus_wraps_is_refused():
 def test_the_function_and_the_command_load_no_torch_until_they_run():
     code = "import sys, dpcheck.cli, dpcheck.reporting.fixes; dpcheck.fix; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_a_stale_tensor_is_dropped_though_the_loss_reaches_it_through_the_optimizer():
+    model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 3))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model[1] = nn.Linear(8, 3)
+
+    def scaled(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1]) * optimizer.param_groups[0]["lr"]
+
+    dpcheck.fix(model, (torch.randn(4, 6), torch.randint(3, (4,))), scaled, optimizer=optimizer)
+    assert set(optimizer.param_groups[0]["params"]) == set(model.parameters())
