@@ -124,7 +124,9 @@ class _Comparison:
 
     def wrong_sum(self, path: EnginePath) -> WrongSum | None:
         gap = self._gap(path)
-        return gap and WrongSum(gap, loop_path_is_right=path != "loop" and self._gap("loop") is None)
+        if gap is None:
+            return None
+        return WrongSum(gap, loop_path_is_right=path != "loop" and self._gap("loop") is None)
 
     def _gap(self, path: EnginePath) -> Gap | None:
         """Return the gap between the engine and the loop, unless something else than a fault explains it."""
