@@ -34,6 +34,8 @@ from dpcheck.witness import real_opacus
 from dpcheck.witness.bench import Bench
 from dpcheck.witness.failures import Failure
 from dpcheck.witness.randomness import random_state_kept
+from dpcheck_engine._base.holding import rewindable
+from dpcheck_engine._base.reach import Reach
 
 T = TypeVar("T")
 
@@ -87,6 +89,7 @@ def _check(
     places = Places({path: birth_of(module) for path, module in root.named_modules()})
     with torch.inference_mode(False):
         model = _materialised(subject, batch_first) if is_lazy(root) else subject.model
+        cleanup.enter_context(rewindable(Reach(model, subject.loss_fn), strict=False))
         bench = Bench(model, unwrapped(model), subject.loss_fn)
     was_training = root.training
     replays_all = wrapping is not None and wrapping.force_functorch
@@ -114,6 +117,7 @@ def _check(
             loss_reduction=loss_reduction,
             progress=progress,
             for_opacus=ENGINES[engine].uses_hooks,
+            path=options.path,
         )
 
     with bench.borrowed():
@@ -131,6 +135,8 @@ def _check(
             assumptions += facts.caveats(report)
         elif ENGINES[engine].uses_hooks and report.ok and real_opacus.caveat():
             assumptions.append(real_opacus.caveat())
+        elif not ENGINES[engine].uses_hooks and report.ok and (reason := facts.bundled_engine.not_compared):
+            assumptions.append(f"the bundled engine's sums were not compared with the loop's: {reason}")
     return dataclasses.replace(report, assumptions=tuple(assumptions))
 
 

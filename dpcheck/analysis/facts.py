@@ -17,7 +17,7 @@ from dpcheck.analysis.runs import Run
 from dpcheck.engines import Engine
 from dpcheck.engines.opacus_plan import Hooked
 from dpcheck.engines.opacus_wrapping import Wrapping
-from dpcheck.subject import Subject
+from dpcheck.subject import EnginePath, Subject
 from dpcheck.torch_internals import gradient_hooks_of
 from dpcheck.witness.bench import Bench
 from dpcheck.witness.bundled_engine import EngineRun, run_bundled_engine
@@ -25,8 +25,8 @@ from dpcheck.witness.failures import Failure
 from dpcheck.witness.gradients import Gradients, gap_between
 from dpcheck.witness.layers import CallProbe, Measured
 from dpcheck.witness.real_opacus import Disagreement, OpacusStep
-from dpcheck.witness.snapshot import same_value
 from dpcheck.witness.state import Leaks, find_leaks
+from dpcheck_engine._base.values import same
 
 # A recurrent cell's later calls show nothing that its first ones do not.
 _REPLAYS_PER_MODULE = 2
@@ -47,6 +47,7 @@ class Facts:
     loss_reduction: str
     progress: Callable[[str], None]
     for_opacus: bool = True
+    path: EnginePath = "vectorised"
 
     @cached_property
     def parameter_names(self) -> dict[int, str]:
@@ -143,7 +144,7 @@ class Facts:
                 if (
                     (result is not None)
                     if given.is_meta
-                    else not same_value(changed if result is None else result, given)
+                    else not same(changed if result is None else result, given)
                 ):
                     found[name] = hook
         return found
@@ -151,7 +152,9 @@ class Facts:
     @cached_property
     def bundled_engine(self) -> EngineRun:
         self.progress("running the bundled engine")
-        return run_bundled_engine(self.bench, self.runs[0].batch)
+        return run_bundled_engine(
+            self.bench, self.runs[0].batch, self.path, hooks_edit=bool(self.gradient_edits)
+        )
 
     def opacus_disagreement(self, engine: Engine) -> Disagreement | None:
         loop = self.causes.first.loop

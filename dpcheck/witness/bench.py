@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dpcheck import torch_internals
-from dpcheck.batches import Batch, map_tensors
+from dpcheck.batches import Batch
 from dpcheck.engines.opacus_wrapping import remove_opacus_hooks
 from dpcheck.errors import CannotCheckError
 from dpcheck.subject import LossFunction
 from dpcheck.tracing.meta import running_without_weights
 from dpcheck.witness import randomness
 from dpcheck.witness.gradients import Gradients
-from dpcheck.witness.snapshot import Snapshot
+from dpcheck.witness.snapshot import FullSnapshot
+from dpcheck_engine._base.nested import map_tensors
 
 # A weight this small (LoRA, layer scale, a zeroed head) hides the faults of everything before it.
 _NEARLY_ZERO, _NUDGE = 1e-4, 0.05
@@ -33,7 +34,13 @@ class Bench:
         self.seed = seed
         self.model, self.root, self.loss_fn = model, root, loss_fn
         self.parameters = {name: p for name, p in root.named_parameters() if p.requires_grad}
-        self.snapshot = Snapshot(model, loss_fn)
+        self.snapshot = FullSnapshot(model, loss_fn)
+        self._copies = {id(saved.tensor): saved.backup for saved in self.snapshot.tensors}
+        self._leaves = [
+            saved.tensor
+            for saved in self.snapshot.tensors
+            if saved.leaf and saved.is_dense and not saved.tensor.is_inference()
+        ]
         self.weightless = any(parameter.is_meta for parameter in root.parameters())
         self.wide = False
         self.uses_torch_randomness = True
@@ -83,7 +90,7 @@ class Bench:
             self.model.train()
         for parameter, values in self._nudged:
             parameter.data = values.clone()
-        for tensor in self.snapshot.tensors:
+        for tensor in self._leaves:
             tensor.grad = None
             if self.wide and tensor.dtype in _NARROW_FLOATS:
                 tensor.data = tensor.data.double()
@@ -91,7 +98,7 @@ class Bench:
 
     def value_after_reset(self, tensor: Tensor) -> Tensor | None:
         nudged = (values for parameter, values in self._nudged if parameter is tensor)
-        return next(nudged, self.snapshot.copies.get(id(tensor)))
+        return next(nudged, self._copies.get(id(tensor)))
 
     def draws(self, batch: Batch) -> randomness.Draws:
         return self._draws.setdefault((id(batch), self.wide), (batch, randomness.Draws(batch.size)))[1]
@@ -103,6 +110,20 @@ class Bench:
     @contextlib.contextmanager
     def pinned(self, batch: Batch, rows: Sequence[int] | None = None) -> Iterator[Batch]:
         """Yield a copy of some rows, with randomness pinned. A batch's first run must be on all of it."""
+        mode: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        if self.uses_torch_randomness:
+            mode = randomness.PinnedRandomness(self.draws(batch), range(batch.size) if rows is None else rows)
+        with self._copy_of(batch, rows) as part, mode:
+            yield part
+
+    @contextlib.contextmanager
+    def without_chance(self, batch: Batch, rows: Sequence[int] | None = None) -> Iterator[Batch]:
+        """Yield a copy of some rows. Every sample gets the same random numbers."""
+        with self._copy_of(batch, rows) as part, randomness.FixedDraws():
+            yield part
+
+    @contextlib.contextmanager
+    def _copy_of(self, batch: Batch, rows: Sequence[int] | None) -> Iterator[Batch]:
         part = batch.take(rows)
         with contextlib.ExitStack() as modes:
             if self.weightless:
@@ -110,9 +131,6 @@ class Bench:
             if self.wide:
                 part = Batch(map_tensors(_widen, part.data), part.size, part.axes)
                 modes.enter_context(_StayWide())
-            if self.uses_torch_randomness:
-                chosen = range(batch.size) if rows is None else rows
-                modes.enter_context(randomness.PinnedRandomness(self.draws(batch), chosen))
             yield part
 
     def loss(self, part: Batch) -> Tensor:
@@ -129,10 +147,12 @@ class Bench:
         if reset:
             self.reset()
         with torch_internals.reentrant_checkpoints_inlined(), self.pinned(batch, rows) as part:
-            loss = self.loss(part)
-            if not loss.requires_grad:
-                return Gradients({})
-            found = torch.autograd.grad(loss, list(self.parameters.values()), allow_unused=True)
+            return self.gradient_of(self.loss(part))
+
+    def gradient_of(self, loss: Tensor) -> Gradients:
+        if not loss.requires_grad:
+            return Gradients({})
+        found = torch.autograd.grad(loss, list(self.parameters.values()), allow_unused=True)
         return Gradients(
             {n: g.to_dense() for n, g in zip(self.parameters, found, strict=True) if g is not None}
         )

@@ -45,6 +45,15 @@ class HiddenStateError(StateLeakError):
         )
 
 
+class IteratorError(StateLeakError):
+    def __str__(self) -> str:
+        return (
+            f"the loss{at(self.source)} moves {listed(self.names)} on, an iterator that cannot be put back "
+            "between samples, so one record could change the others' gradients. Keep its state in a variable "
+            "or an attribute, or move it on between steps. No weight has changed."
+        )
+
+
 class BudgetExceededError(RuntimeError):
     """Going on would pass `target_epsilon`. Nothing was drawn, changed or counted."""
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import enum
 import functools
 import io
+import itertools
 import queue
 import random
 import socket
@@ -22,6 +23,7 @@ from types import (
     BuiltinMethodType,
     FunctionType,
     MethodType,
+    MethodWrapperType,
     ModuleType,
 )
 from typing import Any, NamedTuple
@@ -40,11 +42,13 @@ from dpcheck_engine._base.tables import (
     attributes_of,
     cell_view,
     class_view,
+    defaults_view,
     globals_view,
+    list_view,
 )
 
-# Longer containers are vocabularies and data sets. They are put back, but their entries are not searched.
-LONGEST_SEARCHED = 1_000
+# Longer containers are mostly vocabularies and data sets, so their entries wait until all else is found.
+LONGEST_SEARCHED_FIRST = 1_000
 MOST_OBJECTS = 20_000
 # A library's object may point at a whole program, so only this many are followed in a row.
 LIBRARY_DEPTH = 3
@@ -82,21 +86,29 @@ class Reach:
 
     Attributes:
         empty_tables: Dicts with no entry, as (prefix, key, dict, owner). Each module has a dozen.
+        containers: The dicts, lists, tuples and sets. A name below one holds a key, which may be data.
         generators: Python's, NumPy's and torch's random generators.
         iterators: Each table and key that holds an iterator whose state cannot be read.
+        loose_iterators: Those that were met elsewhere, as in a tuple.
+        cut_short_at: The name at which the walk ran out of objects that it may visit.
         is_partial: Whether the walk stopped at an object, which the loss may still read.
     """
 
-    def __init__(self, model: nn.Module, loss_fn: object) -> None:
+    def __init__(self, model: nn.Module, loss_fn: object, records: object = None) -> None:
         self.tables: list[Table] = []
         self.empty_tables: list[tuple[str, Any, Any, Owner]] = []
         self.tensors: list[Held] = []
         self.collections: list[Held] = []
+        self.containers: list[Held] = []
         self.arrays: list[Held] = []
         self.generators: list[Any] = []
         self.iterators: list[tuple[Table, Any]] = []
+        self.loose_iterators: list[Held] = []
+        self.cut_short_at: str | None = None
         self.is_partial = False
-        self._seen: dict[int, Any] = {}
+        self._long: list[tuple[str, Any, Owner, int]] = []
+        self._visits_left = MOST_OBJECTS
+        self._seen: dict[int, Any] = {id(records): records}
         # The model's own comes first, so that what the loss reaches too is known as the model's.
         self._inside: deque[tuple[str, Any, Owner, int]] = deque()
         self._outside: deque[tuple[str, Any, Owner, int]] = deque()
@@ -121,19 +133,34 @@ class Reach:
         self._walk()
 
     def _walk(self) -> None:
-        limit = len(self._seen) + MOST_OBJECTS
+        self._visit_all(tensors=True)
+        for prefix, container, owner, depth in self._long:
+            is_dict = isinstance(container, dict)
+            if not {*ATOMS, Tensor}.issuperset(map(type, container.values() if is_dict else container)):
+                entries = container.items() if is_dict else enumerate(container)
+                mutable = ((key, value) for key, value in entries if type(value) not in ATOMS)
+                for key, value in list(itertools.islice(mutable, self._visits_left + 1)):
+                    self._push(f"{prefix}{key}", value, owner, depth)
+                # A pass's guard saves any tensor that it writes, so these many need no listing.
+                self._visit_all(tensors=False)
+        for table, names in self._globals.values():
+            self._add_table(Table("", globals_view(table, names), Owner.OUTSIDE), None)
+
+    def _visit_all(self, *, tensors: bool) -> None:
         while self._inside or self._outside:
             name, value, owner, depth = (self._inside or self._outside).popleft()
-            if len(self._seen) < limit or isinstance(value, (nn.Module, Tensor)):
-                kind: type = type(value)
-                _visitor(kind)(self, name, value, owner, depth)
-            else:
-                self.is_partial = True
+            kind: type = type(value)
+            visit = _visitor(kind)
+            if visit is Reach._module or (visit is Reach._tensor and tensors):
+                visit(self, name, value, owner, depth)
+            elif not self._visits_left:
+                self.cut_short_at, self.is_partial = self.cut_short_at or name, True
+            elif visit is not Reach._tensor:
+                self._visits_left -= 1
+                visit(self, name, value, owner, depth)
             if not self._inside and not self._outside:
                 for module in self._modules:
                     self._name_globals(vars(module), self._attribute_names)
-        for table, names in self._globals.values():
-            self._add_table(Table("", globals_view(table, names), Owner.OUTSIDE), None)
 
     def _push(self, name: str, value: Any, owner: Owner, depth: int = LIBRARY_DEPTH) -> None:
         if type(value) not in ATOMS and id(value) not in self._seen:
@@ -145,8 +172,13 @@ class Reach:
         self.tables.append(table)
         prefix, live, owner, owners = table
         self._seen[id(live)] = live
-        if isinstance(live, dict) and len(live) > LONGEST_SEARCHED:
-            return
+        if isinstance(live, dict) and len(live) > LONGEST_SEARCHED_FIRST and not owners:
+            self._long.append((prefix, live, owner, depth or 0))
+        else:
+            self._follow(table, depth)
+
+    def _follow(self, table: Table, depth: int | None) -> None:
+        prefix, live, owner, owners = table
         for key, value in list(live.items()):
             kind: type = type(value)
             if kind in ATOMS:
@@ -197,17 +229,23 @@ class Reach:
         self.generators.append(value)
 
     def _iterator(self, name: str, value: Any, owner: Owner, depth: int) -> None:
-        """Only a table can be given another object in its place, so that is where they are noted."""
+        self.loose_iterators.append(Held(name, value, owner))
 
     def _container(self, name: str, value: Any, owner: Owner, depth: int) -> None:
+        self.containers.append(Held(name, value, owner))
         if isinstance(value, dict):
             self._add_table(Table(f"{name}.", value, owner), depth)
         else:
             if not isinstance(value, (tuple, frozenset)):
                 self.collections.append(Held(name, value, owner))
-            for index, item in enumerate(list(value) if len(value) <= LONGEST_SEARCHED else ()):
-                if type(item) not in ATOMS:
-                    self._push(f"{name}.{index}", item, owner, depth)
+            if len(value) > LONGEST_SEARCHED_FIRST:
+                self._long.append((f"{name}.", value, owner, depth))
+            elif type(value) is list:
+                self._follow(Table(f"{name}.", list_view(value), owner), depth)
+            else:
+                for index, item in enumerate(list(value)):
+                    if type(item) not in ATOMS:
+                        self._push(f"{name}.{index}", item, owner, depth)
         if type(value).__module__ not in ("builtins", "collections"):
             self._object(name, value, owner, depth)
 
@@ -239,11 +277,8 @@ class Reach:
             self._add_table(Table("", cell_view(function, cells), Owner.OUTSIDE), LIBRARY_DEPTH)
         own = function.__name__
         self._add_table(Table(f"{own}.", vars(function), Owner.OUTSIDE), LIBRARY_DEPTH)
-        positional = zip(
-            code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False
-        )
-        for key, default in (*positional, *(function.__kwdefaults__ or {}).items()):
-            self._push(key, default, Owner.OUTSIDE)
+        if function.__defaults__ or function.__kwdefaults__:
+            self._follow(Table("", defaults_view(function), Owner.OUTSIDE), LIBRARY_DEPTH)
         names = names_in(code)
         self._attribute_names |= names.attributes
         self._name_globals(function.__globals__, names.globals)
@@ -286,7 +321,15 @@ class Reach:
 def _visitor(kind: type) -> Callable[[Reach, str, Any, Owner, int], None]:
     numpy, numpy_random = sys.modules.get("numpy"), sys.modules.get("numpy.random")
     generators = (numpy_random.Generator, numpy_random.RandomState) if numpy_random else ()
-    wrappers = (MethodType, BuiltinMethodType, functools.partial, staticmethod, classmethod, property)
+    wrappers = (
+        MethodType,
+        BuiltinMethodType,
+        MethodWrapperType,
+        functools.partial,
+        staticmethod,
+        classmethod,
+        property,
+    )
     for kinds, visit in (
         (nn.Module, Reach._module),
         (Tensor, Reach._tensor),

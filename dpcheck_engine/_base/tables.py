@@ -9,7 +9,7 @@ import threading
 from argparse import Namespace
 from collections import ChainMap, UserDict, UserList, UserString
 from collections.abc import Callable, Iterable
-from types import CellType, MemberDescriptorType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
 from dpcheck_engine._base.authors import author_of_class, package_of
@@ -21,7 +21,7 @@ STANDARD_HOLDERS = (SimpleNamespace, Namespace, UserDict, UserList, UserString, 
 class View:
     """Named values of `holder`. `write` takes a key and a value, or `ABSENT` to delete it."""
 
-    def __init__(self, holder: Any, read: Callable[[], dict[str, Any]], write: Callable[..., None]) -> None:
+    def __init__(self, holder: Any, read: Callable[[], dict[Any, Any]], write: Callable[..., None]) -> None:
         self.holder, self.read, self._write = holder, read, write
 
     def items(self) -> Iterable[tuple[str, Any]]:
@@ -69,6 +69,26 @@ def class_view(kind: type) -> View:
         type.__delattr__(kind, key) if value is ABSENT else type.__setattr__(kind, key, value)
 
     return View(kind, lambda: {k: v for k, v in vars(kind).items() if not k.startswith("__")}, write)
+
+
+def list_view(items: list[Any]) -> View:
+    return View(items, lambda: dict(enumerate(items)), items.__setitem__)
+
+
+def defaults_view(function: FunctionType) -> View:
+    code = function.__code__
+    names = code.co_varnames[: code.co_argcount][::-1][: len(function.__defaults__ or ())][::-1]
+
+    def read() -> dict[str, Any]:
+        return dict(zip(names, function.__defaults__ or (), strict=False)) | (function.__kwdefaults__ or {})
+
+    def write(key: str, value: Any) -> None:
+        if key in names:
+            function.__defaults__ = tuple((read() | {key: value})[name] for name in names)
+        else:
+            function.__kwdefaults__ = (function.__kwdefaults__ or {}) | {key: value}
+
+    return View(function, read, write)
 
 
 def globals_view(table: dict[str, Any], names: set[str]) -> View:

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from dpcheck_engine._base import internals
-from dpcheck_engine._base.errors import listed
+from dpcheck_engine._base.errors import IteratorError, listed
+from dpcheck_engine._base.holding import position_of, read_only, rewindable
 from dpcheck_engine._base.reach import Reach
 from dpcheck_engine._base.snapshot import Slot, Snapshot, Write
+from dpcheck_engine._base.source import source_of
 from dpcheck_engine._core.backward import checked_loss, grads_set_aside, hooks_set_aside
 from dpcheck_engine._core.bounds import trainable
 from dpcheck_engine._core.generators import secretly_seeded
-from dpcheck_engine._core.holding import held_still
 from dpcheck_engine._core.randomness import Randomness
 
 LossFn = Callable[[Any, Any], Tensor]
@@ -43,17 +44,20 @@ class Problem:
         self.randomness = Randomness(state.devices, state.reach.generators)
         self.unfrozen: set[str] = set()
         self._frozen = [saved for saved in state.tensors if not saved.requires_grad]
+        self._positions = [(held, position_of(held.live)) for held in state.reach.loose_iterators]
         self._written_by_reading: dict[Slot, Write] = {}
 
     @classmethod
     @contextlib.contextmanager
-    def of(cls, model: nn.Module, loss_fn: LossFn, key: bytes | None) -> Iterator[Problem]:
+    def of(
+        cls, model: nn.Module, loss_fn: LossFn, key: bytes | None, records: object = None
+    ) -> Iterator[Problem]:
         """With a `key`, all random numbers come from it, and the user's generators are left alone."""
         check_loss_fn(loss_fn)
         if torch.is_inference_mode_enabled():
             raise RuntimeError("gradients cannot be computed under torch.inference_mode()")
-        reach = Reach(model, loss_fn)
-        with held_still(reach) as locked, internals.modes_kept():
+        reach = Reach(model, loss_fn, records)
+        with rewindable(reach, strict=True), read_only(reach.arrays) as locked, internals.modes_kept():
             state = Snapshot(reach)
             with secretly_seeded(key, state.devices, reach.generators) if key else contextlib.nullcontext():
                 problem = cls(model, loss_fn, state)
@@ -62,7 +66,7 @@ class Problem:
                 except BaseException as error:
                     state.restore()  # An interrupt may have cut a pass's own restoring short.
                     if locked and "read-only" in str(error):
-                        error.add_note(f"{listed(locked)}: an array this large cannot be written in a step.")
+                        error.add_note(f"{listed(locked)}: arrays this large or many cannot be written.")
                     raise
                 finally:
                     problem._apply_reading()
@@ -89,6 +93,11 @@ class Problem:
 
     def loss(self, batch: Any) -> Tensor:
         return checked_loss(self.loss_fn(self.model, batch))
+
+    def check_iterators(self) -> None:
+        """Raise if a pass has moved an iterator that nothing can put back."""
+        if names := [held.name for held, position in self._positions if position_of(held.live) != position]:
+            raise IteratorError(names, source_of([], self.loss_fn))
 
     def read(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Yield the batches. What a dataset writes while it is read is kept, and hidden from the passes."""

@@ -105,21 +105,24 @@ def accumulate(
     search: Search,
     path: Path = "vectorised",
     key: bytes | None = None,
+    records: object = None,
     needs_template: bool = False,
 ) -> ClippedGradients:
     """Run any number of physical batches as one, with the penalty and the data-free writes taken once.
 
-    The guarantee needs a `search` that does not depend on which records were drawn.
+    The guarantee needs a `search` that does not depend on which records were drawn. With a `key`, all
+    random numbers come from it. `records` is the dataset, which is no state even if the loss can reach it.
     """
     check_path(path)
     logs = Logs(model)
-    with logs.hidden(), Problem.of(model, loss_fn, key) as problem:
+    with logs.hidden(), Problem.of(model, loss_fn, key, records) as problem:
         if changed := bounds.group.keys() ^ problem.parameters.keys():
             raise ValueError(
                 f"requires_grad changed after the bounds were parsed, for {', '.join(sorted(changed))}"
             )
         try:
             data_free = search.run(problem)
+            problem.check_iterators()
             if needs_template and not data_free.known:
                 # `np.array([])` is float64, whatever the field holds in other batches.
                 raise ValueError(
@@ -136,6 +139,7 @@ def accumulate(
                 samples = checked_schedule(problem, data_free, bounds, logs, search.pair)
             for batch in problem.read(batches):
                 samples.run(Batch(batch))
+            problem.check_iterators()
             search.look_for_hidden_state(logs)
         except Leak as leak:
             from dpcheck_engine._core.locating import line_that_writes
@@ -164,6 +168,12 @@ def _warn_of(samples: Loop) -> None:
         warn(
             f"loss_fn rejected every synthetic batch ({samples.data_free.failure}), so terms that read no "
             "data were clipped with each sample, and writes to the model's state were not kept"
+        )
+    if (name := problem.state.reach.cut_short_at) and "too many" not in logs.warned:
+        logs.warned.add("too many")
+        warn(
+            f"the loss can reach more objects than are searched for state, in `{name.partition('.')[0]}`. "
+            "Reading them is fine, though it slows each step. Changing them is outside the guarantee."
         )
     if problem.unfrozen:
         warn(

@@ -299,6 +299,7 @@ class PrivateGradients:
             search=self._searches[device],
             path=settings.path,
             key=self._keys.key("passes", step),
+            records=self._dataset,
         )
         self._not_private = NotPrivate(
             losses=clipped.losses, norms=clipped.norms, non_finite=clipped.non_finite

@@ -94,7 +94,7 @@ class PrivateTraining:
                 device = next(model.parameters()).device
                 singles = [records.read([index])[0].on(device) for index in records.spread(_RECORDS_CHECKED)]
                 # The records decide how often a check calls the loss, so a counter must not show that.
-                with torch.inference_mode(False), Problem.of(model, loss_fn, None) as problem:
+                with torch.inference_mode(False), Problem.of(model, loss_fn, None, dataset) as problem:
                     check(singles)
                     problem.state.restore()
             records.spot_check()

@@ -16,7 +16,7 @@ from engine.oracle import flat, released, squash
 from torch import nn
 
 from dpcheck_engine import LoopFallbackWarning, StateLeakError, clipped_gradients
-from dpcheck_engine._core import holding
+from dpcheck_engine._base import holding, reach
 
 pytestmark = pytest.mark.usefixtures("float64")
 total = 0.0
@@ -278,7 +278,7 @@ def test_a_large_array_is_read_without_a_copy_and_cannot_be_written(run, monkeyp
     assert run(model, torch.randn(5, 4), lambda m, x: squash(m(x * table[3]))).norms.all()
     with pytest.raises(ValueError, match="read-only") as caught:
         run(model, torch.randn(5, 4), lambda m, x: table.fill(x.sum().item()) or squash(m(x)))
-    assert "`table`: an array this large" in caught.value.__notes__[-1]
+    assert "`table`: arrays this large" in caught.value.__notes__[-1]
     assert table.flags.writeable and (table == 1).all()
 
 
@@ -358,3 +358,18 @@ def test_an_interrupt_as_a_mode_is_left_leaves_none_active(file, skipped, run):
     assert (torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()) == (0, 0)
     assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
     assert flat(run(model, torch.randn(5, 4), lambda m, x: squash(m(x))).sums).any()
+
+
+@pytest.mark.parametrize("make", [lambda: itertools.count(1), counting, lambda: iter(range(1, 99))])
+@pytest.mark.parametrize("hold", [lambda steps: functools.partial(next, steps), lambda steps: steps.__next__])
+def test_an_iterator_that_cannot_be_replaced_is_refused(make, hold, run):
+    advance = hold(make())
+    with pytest.raises(StateLeakError, match=r"moves `advance.*an iterator that cannot be put back"):
+        run(nn.Linear(4, 3), torch.randn(5, 4), lambda m, x: squash(m(x)) * advance())
+
+
+def test_state_beyond_the_search_is_not_passed_over_in_silence(run, monkeypatch):
+    monkeypatch.setattr(reach, "MOST_OBJECTS", 500)
+    history = [[] for _ in range(2000)]
+    with pytest.warns(UserWarning, match="more objects than are searched for state, in `history`"):
+        run(nn.Linear(4, 3), torch.randn(5, 4), lambda m, x: squash(m(x)) / len(history))
