@@ -16,8 +16,9 @@ from torch import nn
 from dpcheck.witness import randomness
 from dpcheck_engine._base.holding import Rewindable
 from dpcheck_engine._base.nested import ATOMS, is_array
-from dpcheck_engine._base.reach import Owner, Reach, Table
+from dpcheck_engine._base.reach import Reach
 from dpcheck_engine._base.snapshot import Snapshot
+from dpcheck_engine._base.tables import Owner, Table
 
 
 class FullSnapshot(Snapshot):

@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from dpcheck_engine._base.errors import IteratorError
-from dpcheck_engine._base.nested import ATOMS, is_array
-from dpcheck_engine._base.reach import LONGEST_SEARCHED_FIRST, Held, Reach, Table
+from dpcheck_engine._base.nested import ATOMS, is_array, tensors_in
+from dpcheck_engine._base.reach import LONGEST_SEARCHED_FIRST, Reach
+from dpcheck_engine._base.tables import Held, Table
+from dpcheck_engine._base.values import own_copy
 
 # From this size on, an array is made read-only instead of being copied and compared after each pass.
-LARGE_ARRAY_BYTES = 1 << 24
+LARGE_ARRAY_BYTES = 1 << 22
 
 
 class Rewindable:
@@ -35,7 +37,19 @@ class Rewindable:
         if self.place["position"] == len(self.drawn):
             self.drawn.append(next(self.source))
         self.place["position"] += 1
-        return self.drawn[self.place["position"] - 1]
+        item = self.drawn[self.place["position"] - 1]
+        # Each pass may change its item. One with a gradient is the model's, and in the snapshot.
+        return (
+            item
+            if any(tensor.requires_grad for tensor in tensors_in(item))
+            else own_copy(item, objects=False)
+        )
+
+    def __len__(self) -> int:
+        return len(self.source)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
 
     def __getattr__(self, name: str) -> Any:
         if name == "send" and any(self.holders):
@@ -83,20 +97,31 @@ def position_of(iterator: Any, depth: int = 3) -> list[Any]:
     return [repr(iterator), operator.length_hint(iterator), line, own, inner]
 
 
-@contextlib.contextmanager
-def read_only(arrays: list[Held]) -> Iterator[list[str]]:
-    """Lock the arrays that are too large or too many to copy, and yield their names."""
-    writable = [held for held in arrays if is_array(held.live) and held.live.flags.writeable]
-    locked = [
+def too_much_to_copy(arrays: list[Held]) -> list[Held]:
+    """Return the arrays to make read-only instead. NumPy cannot unlock one whose memory is not its own."""
+    own = [
         held
-        for count, held in enumerate(writable)
-        if held.live.nbytes >= LARGE_ARRAY_BYTES or count >= LONGEST_SEARCHED_FIRST
+        for held in arrays
+        if is_array(held.live) and held.live.flags.writeable and _can_unlock(held.live)
     ]
-    try:
-        for held in locked:
-            held.live.flags.writeable = False
-        yield [held.name for held in locked]
-    finally:
+    return [h for n, h in enumerate(own) if h.live.nbytes >= LARGE_ARRAY_BYTES or n >= LONGEST_SEARCHED_FIRST]
+
+
+@contextlib.contextmanager
+def writable(arrays: list[Held], value: bool) -> Iterator[None]:
+    def set_all(value: bool) -> None:
         # A view can be unlocked only after its base.
-        for held in sorted(locked, key=lambda held: held.live.base is not None):
-            held.live.flags.writeable = True
+        for held in sorted(arrays, key=lambda held: held.live.base is not None):
+            held.live.flags.writeable = value
+
+    try:
+        set_all(value)
+        yield
+    finally:
+        set_all(not value)
+
+
+def _can_unlock(array: Any) -> bool:
+    return array.flags.owndata or (
+        is_array(array.base) and array.base.flags.writeable and _can_unlock(array.base)
+    )

@@ -2,13 +2,17 @@
 
 The walk goes through containers and attributes, and through the user's own code: closures, the globals
 that it names, default arguments, classes and modules. A library's code is not followed, since its globals
-are caches and registries.
+are caches and registries. Of the user's modules and plain objects, only what reachable code names is
+followed: a trainer whose method is the loss also holds data sets, and flags that other threads set.
 """
 
 from __future__ import annotations
 
+import abc
+import contextlib
 import enum
 import functools
+import gc
 import io
 import itertools
 import queue
@@ -16,6 +20,7 @@ import random
 import socket
 import sys
 import threading
+import weakref
 from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection
@@ -26,7 +31,7 @@ from types import (
     MethodWrapperType,
     ModuleType,
 )
-from typing import Any, NamedTuple
+from typing import Any, Generic
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +43,9 @@ from dpcheck_engine._base.nested import ATOMS
 from dpcheck_engine._base.source import author_of, code_of
 from dpcheck_engine._base.tables import (
     STANDARD_HOLDERS,
+    Held,
+    Owner,
+    Table,
     attribute_view,
     attributes_of,
     cell_view,
@@ -53,32 +61,22 @@ MOST_OBJECTS = 20_000
 # A library's object may point at a whole program, so only this many are followed in a row.
 LIBRARY_DEPTH = 3
 
+_REFLECTION = frozenset(
+    [
+        "getattr",
+        "setattr",
+        "vars",
+        "__dict__",
+        "__getattribute__",
+        "__setattr__",
+        "attrgetter",
+        "methodcaller",
+    ]
+)
+_CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
+_MODULE_OWN = frozenset({"__builtins__", "__loader__", "__spec__", "__warningregistry__"})
 _HANDLES = (io.IOBase, socket.socket, threading.Thread, threading.Condition, threading.Event, queue.Queue)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-
-
-class Owner(enum.IntEnum):
-    """Whose a piece of state is. A loss that is a module counts as part of the model."""
-
-    OUTSIDE = 0
-    ATTRIBUTE = 1
-    UNSAVED_BUFFER = 2
-    STATE_DICT = 3
-
-
-class Table(NamedTuple):
-    """A dict or a `View`. `owners` overrides `owner` for some keys."""
-
-    prefix: str
-    live: Any
-    owner: Owner
-    owners: Callable[[Any], Owner] | None = None
-
-
-class Held(NamedTuple):
-    name: str
-    live: Any
-    owner: Owner
 
 
 class Reach:
@@ -113,6 +111,8 @@ class Reach:
         self._inside: deque[tuple[str, Any, Owner, int]] = deque()
         self._outside: deque[tuple[str, Any, Owner, int]] = deque()
         self._globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        self._named_only: list[tuple[Table, dict[str, Any]]] = []
+        self._classes: set[type] = set()
         self._modules: list[ModuleType] = []
         self._attribute_names: set[str] = set()
         # The user's own package may be installed, as a library is.
@@ -143,8 +143,12 @@ class Reach:
                     self._push(f"{prefix}{key}", value, owner, depth)
                 # A pass's guard saves any tensor that it writes, so these many need no listing.
                 self._visit_all(tensors=False)
-        for table, names in self._globals.values():
-            self._add_table(Table("", globals_view(table, names), Owner.OUTSIDE), None)
+        for table, waiting in self._named_only:
+            if waiting and isinstance(table.live, dict):
+                table = table._replace(live=globals_view(table.live, self._attribute_names))
+            self._add_table(table, None)
+        for variables, names in self._globals.values():
+            self._add_table(Table("", globals_view(variables, names), Owner.OUTSIDE), None)
 
     def _visit_all(self, *, tensors: bool) -> None:
         while self._inside or self._outside:
@@ -159,8 +163,18 @@ class Reach:
                 self._visits_left -= 1
                 visit(self, name, value, owner, depth)
             if not self._inside and not self._outside:
-                for module in self._modules:
-                    self._name_globals(vars(module), self._attribute_names)
+                self._follow_names()
+
+    def _follow_names(self) -> None:
+        names = self._attribute_names
+        is_reflective = not names.isdisjoint(_REFLECTION)
+        for module in self._modules:
+            self._name_globals(
+                vars(module), names | ({*vars(module)} - _MODULE_OWN if is_reflective else set())
+            )
+        for table, waiting in self._named_only:
+            for key in [key for key in waiting if is_reflective or key in names]:
+                self._push(f"{table.prefix}{key}", waiting.pop(key), table.owner)
 
     def _push(self, name: str, value: Any, owner: Owner, depth: int = LIBRARY_DEPTH) -> None:
         if type(value) not in ATOMS and id(value) not in self._seen:
@@ -224,6 +238,8 @@ class Reach:
     def _array(self, name: str, value: Any, owner: Owner, depth: int) -> None:
         if not hasattr(value, "filename"):  # One that maps a file is a file.
             self.arrays.append(Held(name, value, owner))
+        if getattr(value, "dtype", None) == "O":
+            self._long.append((f"{name}.", value.reshape(-1), owner, depth))
 
     def _generator(self, name: str, value: Any, owner: Owner, depth: int) -> None:
         self.generators.append(value)
@@ -251,6 +267,10 @@ class Reach:
 
     def _object(self, name: str, value: Any, owner: Owner, depth: int) -> None:
         tables = attributes_of(value)
+        if not owner and self._is_plain(type(value)):
+            self._class_members(type(value))
+            self._named_only += [(Table(f"{name}.", each, owner), dict(each.items())) for each in tables]
+            return
         self.is_partial |= package_of(type(value)) == "dpcheck_engine"
         if self._is_users(type(value)):
             depth = LIBRARY_DEPTH
@@ -296,12 +316,40 @@ class Reach:
         for key in ("__self__", "__func__", "__wrapped__", "func", "args", "keywords", "fget", "fset"):
             self._push(name, getattr(value, key, None), Owner.OUTSIDE)
 
+    def _cache(self, name: str, cached: Any, owner: Owner, depth: int) -> None:
+        """A cache's entries cannot be undone, but the objects in it can be put back."""
+        self._push(name, cached.__wrapped__, Owner.OUTSIDE)
+        if author_of_module(str(cached.__module__)) == "user":
+            parts = [part for part in gc.get_referents(cached) if part is not vars(cached)]
+            # With a limit, it lists its results. Without one, they are in a dict of its own.
+            if cached.cache_parameters()["maxsize"] is None:
+                parts = [each for part in parts if type(part) is dict for each in part.values()]
+            self._long.append((f"{name}.", parts, Owner.OUTSIDE, depth))
+
+    def _weak(self, name: str, value: Any, owner: Owner, depth: int) -> None:
+        # A proxy gives its object away only as the owner of a method.
+        with contextlib.suppress(AttributeError, ReferenceError):
+            referent = value.__repr__.__self__ if type(value) in weakref.ProxyTypes else value()
+            self._push(name, referent, Owner.OUTSIDE, depth)
+
     def _class(self, name: str, kind: type, owner: Owner, depth: int) -> None:
         if self._is_users(kind):
-            self._add_table(Table(f"{kind.__name__}.", class_view(kind), Owner.OUTSIDE), LIBRARY_DEPTH)
-            methods = [member for member in vars(kind).values() if isinstance(member, FunctionType)]
-            for part in (*methods, *kind.__bases__):
-                self._push(name, part, Owner.OUTSIDE)
+            self._class_members(kind)
+            # Its constructor may run, and a library's base class may call any of its methods.
+            bases = filter(self._is_users, kind.__mro__)
+            for key, member in (item for base in bases for item in vars(base).items()):
+                if key in _CONSTRUCTORS or not (key.startswith("__") or self._is_plain(kind)):
+                    self._push(f"{kind.__name__}.{key}", member, Owner.OUTSIDE)
+
+    def _class_members(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if base not in self._classes and self._is_users(base):
+                self._classes.add(base)
+                view = class_view(base)
+                self._named_only.append((Table(f"{base.__name__}.", view, Owner.OUTSIDE), view.read()))
+                for key, member in vars(base).items():
+                    if key.startswith("__") and isinstance(member, FunctionType) and key not in _CONSTRUCTORS:
+                        self._push(key, member, Owner.OUTSIDE)
 
     def _python_module(self, name: str, module: ModuleType, owner: Owner, depth: int) -> None:
         if (
@@ -312,6 +360,11 @@ class Reach:
 
     def _nothing(self, name: str, value: Any, owner: Owner, depth: int) -> None:
         """The records are no state: a loss must read them from its batch alone."""
+
+    def _is_plain(self, kind: type) -> bool:
+        """Tell whether all the code that knows its attributes is the user's."""
+        bases = (base for base in kind.__mro__ if base not in (object, abc.ABC, Generic))
+        return kind is not object and all(map(self._is_users, bases))
 
     def _is_users(self, kind: type) -> bool:
         return author_of_class(kind) == "user" or package_of(kind) == self._own_package
@@ -330,6 +383,7 @@ def _visitor(kind: type) -> Callable[[Reach, str, Any, Owner, int], None]:
         classmethod,
         property,
     )
+    kinds: Any
     for kinds, visit in (
         (nn.Module, Reach._module),
         (Tensor, Reach._tensor),
@@ -338,7 +392,9 @@ def _visitor(kind: type) -> Callable[[Reach, str, Any, Owner, int], None]:
         ((Dataset, DataLoader, io.IOBase, random.SystemRandom, enum.Enum), Reach._nothing),
         ((random.Random, torch.Generator, *generators), Reach._generator),
         (FunctionType, Reach._function),
-        ((*wrappers, functools.cached_property, type(_visitor)), Reach._wrapper),
+        ((*wrappers, functools.cached_property), Reach._wrapper),
+        (type(_visitor), Reach._cache),
+        ((weakref.ref, *weakref.ProxyTypes), Reach._weak),
         (type, Reach._class),
         (ModuleType, Reach._python_module),
     ):

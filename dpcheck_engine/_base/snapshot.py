@@ -17,9 +17,11 @@ from torch import Tensor, nn
 
 from dpcheck_engine._base import internals
 from dpcheck_engine._base.nested import ATOMS, is_array
-from dpcheck_engine._base.reach import Owner, Reach, Table
-from dpcheck_engine._base.tables import ABSENT, View, assign
+from dpcheck_engine._base.reach import Reach
+from dpcheck_engine._base.tables import ABSENT, Owner, Table, View, assign
 from dpcheck_engine._base.values import overwrite, same
+
+_SMALL = 1 << 12
 
 
 class Slot(NamedTuple):
@@ -53,7 +55,10 @@ class SavedTensor:
         self.grad = tensor.grad if self.leaf else None
         self.is_dense = tensor.layout == torch.strided and not tensor.is_nested
         # A sparse tensor has several storages, and an op may replace them, so it is copied at once.
-        self.backup = None if tensor.layout == torch.strided else tensor.detach().clone()
+        # So is a small buffer, which is cheap, and shows a write that no mode sees, as another thread's.
+        is_small_buffer = type(tensor) is Tensor and slot.is_registered and tensor.is_cpu and self.is_dense
+        is_copied = tensor.layout != torch.strided or (is_small_buffer and tensor.numel() <= _SMALL)
+        self.backup = tensor.detach().clone() if is_copied else None
         self.keeps_backup = self.backup is not None
         self._is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and not tensor.is_quantized
 

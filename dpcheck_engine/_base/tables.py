@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import sys
 import threading
@@ -10,12 +11,36 @@ from argparse import Namespace
 from collections import ChainMap, UserDict, UserList, UserString
 from collections.abc import Callable, Iterable
 from types import CellType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from dpcheck_engine._base.authors import author_of_class, package_of
 
 ABSENT: Any = object()
 STANDARD_HOLDERS = (SimpleNamespace, Namespace, UserDict, UserList, UserString, ChainMap, threading.local)
+
+
+class Owner(enum.IntEnum):
+    """Whose a piece of state is. A loss that is a module counts as part of the model."""
+
+    OUTSIDE = 0
+    ATTRIBUTE = 1
+    UNSAVED_BUFFER = 2
+    STATE_DICT = 3
+
+
+class Table(NamedTuple):
+    """A dict or a `View`. `owners` overrides `owner` for some keys."""
+
+    prefix: str
+    live: Any
+    owner: Owner
+    owners: Callable[[Any], Owner] | None = None
+
+
+class Held(NamedTuple):
+    name: str
+    live: Any
+    owner: Owner
 
 
 class View:

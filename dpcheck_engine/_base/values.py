@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections import deque
 from typing import Any
 
@@ -33,8 +34,11 @@ def same(a: Any, b: Any, *, rounding: float = 0, floor: float = 0, depth: int = 
         return bool(a == b or (a != a and b != b))
     if is_array(a) and rounding and a.dtype.kind in "fc":
         return _same_tensors(torch.tensor(a.copy()), torch.tensor(b.copy()), rounding, floor)
-    if is_array(a) and a.dtype.kind in "OUS":
+    if is_array(a) and a.dtype.kind in "OUS" and rounding:
         return same(a.tolist(), b.tolist())
+    if is_array(a) and a.flags.c_contiguous and b.flags.c_contiguous and not a.dtype.hasobject:
+        # As `tobytes` below, with no copy.
+        return (a.shape, a.dtype) == (b.shape, b.dtype) and not (_bytes(a) != _bytes(b)).any()
     if hasattr(a, "tobytes"):
         return getattr(a, "shape", ()) == getattr(b, "shape", ()) and a.tobytes() == b.tobytes()
     if isinstance(a, (set, frozenset)):
@@ -46,6 +50,10 @@ def same(a: Any, b: Any, *, rounding: float = 0, floor: float = 0, depth: int = 
         return False
     pairs = zip(left, right, strict=True)
     return all(same(x, y, rounding=rounding, floor=floor, depth=depth - 1) for x, y in pairs)
+
+
+def _bytes(array: Any) -> Any:
+    return sys.modules["numpy"].asarray(array).reshape(-1).view("u1")
 
 
 def _same_tensors(a: Tensor, b: Tensor, rounding: float, floor: float) -> bool:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from dpcheck_engine._base.reach import Owner
 from dpcheck_engine._base.snapshot import Slot, Write
+from dpcheck_engine._base.tables import Owner
 from dpcheck_engine._base.values import same
 
 # In epsilons: how far two runs of one computation may differ.
@@ -24,6 +24,8 @@ class DataFree:
         writes: The writes to apply once, when every sample is done.
         unsteady: The slots whose new value varies with the seed or the sizes, so cannot be predicted.
         accumulating: The slots in which data builds up from pass to pass, though the loss does not read it.
+        memory_read: The memory of the reachable tensors that the template's pass read.
+        ignores_batch: Whether the penalty is the whole loss.
         known: Whether the loss accepted a template.
         failure: If not, why.
     """
@@ -32,6 +34,8 @@ class DataFree:
     writes: dict[Slot, Write] = field(default_factory=dict)
     unsteady: set[Slot] = field(default_factory=set)
     accumulating: set[Slot] = field(default_factory=set)
+    memory_read: set[int] = field(default_factory=set)
+    ignores_batch: bool = False
     known: bool = False
     failure: str | None = None
 

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from dpcheck_engine._base import internals
 from dpcheck_engine._base.errors import IteratorError, listed
-from dpcheck_engine._base.holding import position_of, read_only, rewindable
+from dpcheck_engine._base.holding import position_of, rewindable, too_much_to_copy, writable
 from dpcheck_engine._base.reach import Reach
 from dpcheck_engine._base.snapshot import Slot, Snapshot, Write
 from dpcheck_engine._base.source import source_of
+from dpcheck_engine._base.tables import Held
 from dpcheck_engine._core.backward import checked_loss, grads_set_aside, hooks_set_aside
 from dpcheck_engine._core.bounds import trainable
 from dpcheck_engine._core.generators import secretly_seeded
@@ -38,7 +39,8 @@ class Problem:
         unfrozen: The names of the frozen tensors that a pass left trainable.
     """
 
-    def __init__(self, model: nn.Module, loss_fn: LossFn, state: Snapshot) -> None:
+    def __init__(self, model: nn.Module, loss_fn: LossFn, state: Snapshot, locked: list[Held]) -> None:
+        self._locked = locked
         self.model, self.loss_fn, self.state = model, loss_fn, state
         self.parameters = trainable(model)
         self.randomness = Randomness(state.devices, state.reach.generators)
@@ -57,16 +59,18 @@ class Problem:
         if torch.is_inference_mode_enabled():
             raise RuntimeError("gradients cannot be computed under torch.inference_mode()")
         reach = Reach(model, loss_fn, records)
-        with rewindable(reach, strict=True), read_only(reach.arrays) as locked, internals.modes_kept():
+        locked = too_much_to_copy(reach.arrays)
+        with rewindable(reach, strict=True), writable(locked, False), internals.modes_kept():
             state = Snapshot(reach)
             with secretly_seeded(key, state.devices, reach.generators) if key else contextlib.nullcontext():
-                problem = cls(model, loss_fn, state)
+                problem = cls(model, loss_fn, state, locked)
                 try:
                     yield problem
                 except BaseException as error:
                     state.restore()  # An interrupt may have cut a pass's own restoring short.
                     if locked and "read-only" in str(error):
-                        error.add_note(f"{listed(locked)}: arrays this large or many cannot be written.")
+                        names = listed(held.name for held in locked)
+                        error.add_note(f"{names}: arrays this large or many cannot be written.")
                     raise
                 finally:
                     problem._apply_reading()
@@ -104,7 +108,8 @@ class Problem:
         source, end = iter(batches), object()
         while True:
             self._apply_reading()
-            batch = next(source, end)
+            with writable(self._locked, True):
+                batch = next(source, end)
             if writes := self.state.changes():
                 self._written_by_reading = writes
                 self.state.restore()

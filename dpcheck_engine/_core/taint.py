@@ -29,9 +29,10 @@ class Marks(Protocol):
 
     leaks: set[Slot]
     following: bool
-    reads_state: bool
 
     def level(self, tensor: Tensor) -> int: ...
+
+    def note_read(self, tensor: Tensor) -> None: ...
 
     def protect(self, tensor: Tensor) -> list[Slot]: ...
 
@@ -46,6 +47,8 @@ class Taint(internals.DispatchMode):
         leaks: The slots into which marked data was written in place.
         following: Whether marks still spread. The state is guarded either way.
         reads_state: Whether tensors that hold no data could decide what the pass does or leaves behind.
+        escaped: The values that were read from marked tensors into Python, or None for many at once.
+        memory_read: For a template, the memory of every tensor that an op was given.
     """
 
     def __init__(
@@ -55,6 +58,8 @@ class Taint(internals.DispatchMode):
         self._state, self._randomness, self._synthetic = state, randomness, synthetic
         self.leaks: set[Slot] = set()
         self.following, self.reads_state = True, False
+        self.escaped: list[Any] = []
+        self.memory_read: set[int] = set()
         self._python_fields = not all(isinstance(field, Tensor) for field in fields)
         # Holding each tensor keeps its address from being given to another.
         self._marks: dict[int, tuple[int, Tensor]] = {}
@@ -64,6 +69,11 @@ class Taint(internals.DispatchMode):
 
     def level(self, tensor: Tensor) -> int:
         return self._marks.get(internals.memory_of(tensor), (FREE,))[0]
+
+    def note_read(self, tensor: Tensor) -> None:
+        """Call when a tensor's values go to Python without an op."""
+        self.reads_state |= self.level(tensor) != DATA
+        self.escaped += [None] * (self.level(tensor) == DATA)
 
     def protect(self, tensor: Tensor) -> list[Slot]:
         made_here = internals.memory_of(tensor) in self._made_here
@@ -93,7 +103,12 @@ class Taint(internals.DispatchMode):
                 self.leaks.update(slots)
             if self._synthetic:
                 check_ranges(kind, args)
+                self.memory_read.update(
+                    map(internals.memory_of, tensors_in(args) if kind not in SHAPE_ONLY else ())
+                )
             result = self._call(func, args, kwargs)
+            if level == DATA and isinstance(result, (int, float)):
+                self.escaped.append(result)
             if not facts.writes and (not facts.view or kind is aten.lift_fresh):
                 made = (tensor for tensor in tensors_in(result) if not internals.is_borrowed(tensor))
                 self._made_here.update(map(internals.memory_of, made))

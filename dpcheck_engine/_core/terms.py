@@ -21,6 +21,9 @@ from dpcheck_engine._core import eager
 from dpcheck_engine._core.backward import gradients
 from dpcheck_engine._core.taint import DATA, Marks
 
+# These reach a tensor's memory without an op.
+UNSEEN_WRITES = ("numpy", "__array__", "apply_", "map_", "map2_")
+
 _SUMS = {"add", "radd", "iadd", "sub", "rsub", "isub", "subtract", "setitem"}
 _SUMS |= {"stack", "hstack", "cat", "concat", "concatenate"}
 _PRODUCTS = {"mul", "rmul", "imul", "multiply", "dot", "matmul"}
@@ -84,11 +87,11 @@ class Terms(TorchFunctionMode):
 
     def _guard_state(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         taint = self._taint
-        if name in ("numpy", "__array__"):
+        if name in UNSEEN_WRITES:
             with internals.no_dispatch_modes():
                 taint.protect(args[0])
         if name in ("numpy", "__array__", "tolist"):
-            taint.reads_state |= taint.level(args[0]) != DATA
+            taint.note_read(args[0])
         elif func is F.batch_norm and kwargs["training"]:
             # It may reject a batch of one before it writes, which would hide the real fault.
             with internals.no_dispatch_modes():

@@ -33,7 +33,7 @@ class Batching(internals.DispatchMode):
         super().__init__()
         self.group, self.state, self._randomness = group, state, randomness
         self.leaks: set[Slot] = set()
-        self.following, self.reads_state = True, False
+        self.following = True
         # Memory from before the pass that it has written, and that is put back when it ends.
         self.to_restore: weakref.WeakSet[Any] = weakref.WeakSet()
         self._made_here: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -56,6 +56,9 @@ class Batching(internals.DispatchMode):
             return DATA
         with internals.no_function_modes():
             return DATA if self._promoted and _storage(tensor) in self._promoted else FREE
+
+    def note_read(self, tensor: Tensor) -> None:
+        """Only a template's reads matter."""
 
     def protect(self, tensor: Tensor) -> list[Slot]:
         if isinstance(tensor, PerSample):

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from dpcheck_engine._base import fast_internals, internals
 from dpcheck_engine._base.nested import tensors_in
 from dpcheck_engine._core import eager
+from dpcheck_engine._core.terms import UNSEEN_WRITES
 from dpcheck_engine._fast.batching import Batching
 from dpcheck_engine._fast.per_sample import PerSample
 from dpcheck_engine._fast.rules.embedding_bag import embedding_bag
@@ -19,6 +20,7 @@ from dpcheck_engine._fast.rules.reads import to_list
 
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 _RAW_MEMORY = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.untyped_storage}
+_RAW_MEMORY |= {Tensor.apply_, Tensor.map_, Tensor.map2_}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _SPECIAL = {*_RECURRENT, *_RAW_MEMORY, _SET_DATA, Tensor.tolist, F.embedding, F.embedding_bag}
 
@@ -46,6 +48,6 @@ class Functions(TorchFunctionMode):
             if varying:
                 what = "assigning `.data`" if func == _SET_DATA else f"`{func.__name__}`"
                 self._batching.group.stop(f"{what} needs the memory of a tensor that depends on the sample")
-            if func in (Tensor.numpy, Tensor.__array__):
+            if func.__name__ in UNSEEN_WRITES:
                 self._batching.protect(args[0])
         return func(*args, **kwargs)

@@ -9,9 +9,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
+from dpcheck_engine._base import internals
 from dpcheck_engine._base.snapshot import Slot, Write
 from dpcheck_engine._base.values import same
 from dpcheck_engine._core.backward import gradients
@@ -33,6 +35,8 @@ class Pass:
     with_data: set[Slot]
     gradient: dict[str, Tensor]
     reads_state: bool
+    memory_read: set[int]
+    ignores_batch: bool
 
 
 class Prober:
@@ -51,7 +55,11 @@ class Prober:
         template = self.template
         first = self.first = self._first_accepted(template.recipes(), wanted=list)
         if first is None or not (first.terms or first.writes):
-            return DataFree(known=first is not None, failure=None if first else self._failure)
+            return (
+                DataFree(known=True, memory_read=first.memory_read)
+                if first
+                else DataFree(failure=self._failure)
+            )
 
         recipe = first.recipe
         summary = (len(first.terms), {slot.name for slot in first.writes}, first.with_data)
@@ -67,7 +75,7 @@ class Prober:
                 if varying - first.with_data and (control := self.run(recipe)):
                     unsteady |= differing(first.writes, control.writes) - first.with_data
                 varying = varying - unsteady | first.with_data
-                accumulating |= self._refuse_carriers(varying, recipe, probe.recipe)
+                accumulating |= self._refuse_carriers(varying, first, probe.recipe)
                 dropped |= varying
             if probe_of_seed := self.run(replace(recipe, seed=1)):
                 terms = _in_both(terms, probe_of_seed.terms)
@@ -93,7 +101,8 @@ class Prober:
         if proven and dropped == first.with_data and not unsteady:
             template.steady = summary
         writes = {slot: write for slot, write in first.writes.items() if slot not in dropped}
-        return DataFree(penalty, writes, unsteady, accumulating, known=True)
+        ignores_batch = first.ignores_batch and bool(penalty)
+        return DataFree(penalty, writes, unsteady, accumulating, first.memory_read, ignores_batch, known=True)
 
     def run(
         self, *recipes: Recipe, wanted: _Choice | None = None, prepare: Callable[[], None] | None = None
@@ -117,7 +126,7 @@ class Prober:
                     # A loss may reject made-up values. A fault of its own shows on the real samples.
                     self._failure = self._failure or f"{type(error).__name__}: {error}"
                 writes = state.changes()
-                with_data = taint.leaked(writes)
+                with_data = taint.leaked(writes) | _logs_of_values(writes, taint.escaped)
                 self.refuse({slot for slot in with_data if slot.is_registered}, recipe)
                 if loss is None:
                     return None
@@ -129,7 +138,12 @@ class Prober:
                     gradient = gradients(wanted(found), problem.parameters)
             values = [Term(value.detach().clone(), coefficient) for value, coefficient in found]
             dense = {name: grad.to_dense() for name, grad in gradient.items()}
-            return Pass(recipe, loss.detach().clone(), values, writes, with_data, dense, taint.reads_state)
+            read = {internals.memory_of(saved.tensor) for saved in state.tensors} & taint.memory_read
+            ignores_batch = any(term.value is loss for term in found)
+            own_loss = loss.detach().clone()
+            return Pass(
+                recipe, own_loss, values, writes, with_data, dense, taint.reads_state, read, ignores_batch
+            )
 
     def refuse(self, slots: set[Slot], *recipes: Recipe) -> None:
         if slots:
@@ -138,11 +152,12 @@ class Prober:
     def _first_accepted(self, recipes: Iterable[Recipe], wanted: _Choice | None = None) -> Pass | None:
         return next(filter(None, (self.run(recipe, wanted=wanted) for recipe in recipes)), None)
 
-    def _refuse_carriers(self, slots: set[Slot], recipe: Recipe, other: Recipe) -> set[Slot]:
+    def _refuse_carriers(self, slots: set[Slot], first: Pass, other: Recipe) -> set[Slot]:
         """Of slots that are given data, refuse those that the model keeps or that a later pass reads.
 
         Return those in which data only builds up, as in a log or a metric.
         """
+        recipe = first.recipe
         self.refuse({slot for slot in slots if slot.is_registered}, recipe, other)
         after_same, after_other = (
             (self.run(recipe, recipe), self.run(other, recipe)) if slots else (None, None)
@@ -157,11 +172,29 @@ class Prober:
         # No pass needs a list that only grows.
         kept = {slot for slot in carried if slot.owner and type(after_same.writes[slot].value) is not list}
         self.refuse(slots if moves_loss else kept, recipe, other)
-        return carried
+        lists = {
+            s for s in slots & first.writes.keys() & after_same.writes.keys() if _is_list(first.writes[s])
+        }
+        return carried | {s for s in lists if len(after_same.writes[s].value) > len(first.writes[s].value)}
 
     def _gradient(self, recipe: Recipe, terms: list[Term]) -> dict[str, Tensor]:
         done = self.run(recipe, wanted=_among(terms)) if terms else None
         return done.gradient if done else {}
+
+
+def _is_list(write: Write) -> bool:
+    return not write.replaces and type(write.value) is list
+
+
+def _logs_of_values(writes: dict[Slot, Write], escaped: list[Any]) -> set[Slot]:
+    """Return the lists that seem to be given data through Python, as an accuracy that is 0 in every probe.
+
+    A list that only counts calls is given a constant, which is no fraction and was not read from a tensor.
+    """
+    last = {s: w.value[-1] for s, w in writes.items() if escaped and not s.owner and _is_list(w) and w.value}
+    return {
+        s for s, entry in last.items() if entry is not None and (type(entry) is not int or entry in escaped)
+    }
 
 
 def same_penalty(one: dict[str, Tensor], other: dict[str, Tensor]) -> bool:

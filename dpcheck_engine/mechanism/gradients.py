@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -15,9 +15,11 @@ from dpcheck_engine._base.errors import LoopFallbackWarning, StateLeakError, lis
 from dpcheck_engine._base.source import at, source_of, warn
 from dpcheck_engine._core.bounds import Bounds, parse_bounds
 from dpcheck_engine._core.clipping import sum_dtype
+from dpcheck_engine._core.data_free import DataFree
 from dpcheck_engine._core.logs import Logs
 from dpcheck_engine._core.loop import Loop
 from dpcheck_engine._core.problem import Leak, LossFn, Problem
+from dpcheck_engine._core.signals import handlers_deferred
 from dpcheck_engine._penalty.search import Search
 
 Path = Literal["vectorised", "loop"]
@@ -85,15 +87,17 @@ def clipped_gradients(
         LoopFallbackWarning: Samples had to run one at a time.
     """
     bounds, example = parse_bounds(model, max_grad_norm), Batch(batch)
-    return accumulate(
-        model,
-        [batch],
-        loss_fn,
-        bounds=bounds,
-        search=Search([example]),
-        path=path,
-        needs_template=not example.size,
-    )
+
+    def vet(data_free: DataFree) -> None:
+        # `np.array([])` is float64, whatever the field holds in other batches.
+        if not example.size and not data_free.known:
+            raise ValueError(
+                "the batch is empty, and loss_fn rejects a sample of its shapes and dtypes "
+                f"({data_free.failure}), so the penalty is unknown. "
+                "Make the empty batch by slicing a full one, as in `x[:0]`."
+            )
+
+    return accumulate(model, [batch], loss_fn, bounds=bounds, search=Search([example]), path=path, vet=vet)
 
 
 def accumulate(
@@ -106,16 +110,17 @@ def accumulate(
     path: Path = "vectorised",
     key: bytes | None = None,
     records: object = None,
-    needs_template: bool = False,
+    vet: Callable[[DataFree], None] = lambda data_free: None,
 ) -> ClippedGradients:
     """Run any number of physical batches as one, with the penalty and the data-free writes taken once.
 
     The guarantee needs a `search` that does not depend on which records were drawn. With a `key`, all
     random numbers come from it. `records` is the dataset, which is no state even if the loss can reach it.
+    `vet` may refuse the data-free part, before any batch is read.
     """
     check_path(path)
     logs = Logs(model)
-    with logs.hidden(), Problem.of(model, loss_fn, key, records) as problem:
+    with handlers_deferred(), logs.hidden(), Problem.of(model, loss_fn, key, records) as problem:
         if changed := bounds.group.keys() ^ problem.parameters.keys():
             raise ValueError(
                 f"requires_grad changed after the bounds were parsed, for {', '.join(sorted(changed))}"
@@ -123,13 +128,7 @@ def accumulate(
         try:
             data_free = search.run(problem)
             problem.check_iterators()
-            if needs_template and not data_free.known:
-                # `np.array([])` is float64, whatever the field holds in other batches.
-                raise ValueError(
-                    "the batch is empty, and loss_fn rejects a sample of its shapes and dtypes "
-                    f"({data_free.failure}), so the penalty is unknown. "
-                    "Make the empty batch by slicing a full one, as in `x[:0]`."
-                )
+            vet(data_free)
             logs.adopt(problem.state, data_free)
             if path == "loop":
                 samples = Loop(problem, data_free, bounds, logs)

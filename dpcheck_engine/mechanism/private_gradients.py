@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ from dpcheck_engine._base.batch import Batch
 from dpcheck_engine._base.events import Event, announced
 from dpcheck_engine._base.source import warn
 from dpcheck_engine._core.bounds import Bounds, parse_bounds, trainable
+from dpcheck_engine._core.data_free import DataFree
 from dpcheck_engine._core.problem import LossFn
 from dpcheck_engine._penalty.search import Search
 from dpcheck_engine.mechanism import optimizers, trouble
@@ -31,7 +32,9 @@ from dpcheck_engine.mechanism.gradients import Path, accumulate
 from dpcheck_engine.mechanism.history import Budget, History, Run, new_token
 from dpcheck_engine.mechanism.keystream import Keys, Stream
 from dpcheck_engine.mechanism.noise import scale_and_add_noise
+from dpcheck_engine.mechanism.not_private import NotPrivate
 from dpcheck_engine.mechanism.ranks import Ranks, refuse_wrappers
+from dpcheck_engine.mechanism.rows import checked_batches
 from dpcheck_engine.mechanism.sampling import poisson_sample
 from dpcheck_engine.mechanism.settings import Settings
 
@@ -41,31 +44,6 @@ class Sample:
     """One Poisson sample: the indices of its records on this rank. They are as private as the records."""
 
     indices: tuple[int, ...] = field(repr=False)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class NotPrivate:
-    """The last step's samples on this rank, as they are. Epsilon covers none of this.
-
-    Attributes:
-        losses: Each sample's loss, penalty included.
-        norms: Each sample's gradient norm before clipping, and NaN where it is not finite.
-        non_finite: How many samples were NaN or infinite, and so added nothing.
-    """
-
-    losses: Tensor = field(repr=False)
-    norms: Tensor = field(repr=False)
-    non_finite: int = field(repr=False)
-
-    @property
-    def batch_size(self) -> int:
-        """How many records were really drawn."""
-        return len(self.losses)
-
-    @property
-    def loss(self) -> float:
-        """The mean loss of the finite samples, or NaN if there are none."""
-        return float(self.losses[self.norms.isfinite()].mean())
 
 
 class PrivateGradients:
@@ -227,8 +205,7 @@ class PrivateGradients:
             StateLeakError: The model or the loss writes data into its state.
             FloatingPointError: A weight is NaN, or the penalty's gradient is not finite.
         """
-        if self._is_releasing:
-            raise RuntimeError("release() was called from inside a release")
+        self._refuse_nesting("release")
         with announced(self._event("release")):
             with self._ranks.together("computing gradients", self._shared_facts):
                 self._take(sample)
@@ -267,6 +244,7 @@ class PrivateGradients:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Add a history's steps to those counted, shared steps once, and drop the samples drawn ahead."""
+        self._refuse_nesting("load_state_dict")
         with announced(self._event("load")):
             self._history.load_state_dict(state)
             self.discard()
@@ -291,15 +269,22 @@ class PrivateGradients:
         device = next(self._model.parameters()).device
         if device not in self._searches:
             self._searches = {device: Search([example.on(device) for example in self._examples])}
+        memory_read: set[int] = set()
+
+        def vet(data_free: DataFree) -> None:
+            trouble.check_penalty(data_free, step)
+            memory_read.update(data_free.memory_read)
+
         clipped = accumulate(
             self._model,
-            _rows_of(sample, batches, device),
+            checked_batches(batches, len(sample.indices), self._examples[0], device, memory_read),
             loss_fn,
             bounds=bounds,
             search=self._searches[device],
             path=settings.path,
             key=self._keys.key("passes", step),
             records=self._dataset,
+            vet=vet,
         )
         self._not_private = NotPrivate(
             losses=clipped.losses, norms=clipped.norms, non_finite=clipped.non_finite
@@ -315,6 +300,10 @@ class PrivateGradients:
             for name, penalty in clipped.penalty.items() if ranks.rank == 0 else ():
                 gradients[name] += penalty
         return gradients
+
+    def _refuse_nesting(self, name: str) -> None:
+        if self._is_releasing:
+            raise RuntimeError(f"{name}() was called from inside a release")
 
     def _take(self, sample: Sample) -> None:
         pending = self._own_pending()
@@ -373,21 +362,3 @@ class PrivateGradients:
 
     def _event(self, kind: Any) -> Event:
         return Event(kind, self, self._model, self._optimizer, self._dataset, self._seed)
-
-
-def _rows_of(sample: Sample, batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
-    """Yield the batches on the device. A row too many would count a record twice, or one not drawn."""
-    if isinstance(batches, (Tensor, Mapping, tuple)) and len(batches):
-        raise TypeError(
-            f"batches must be a list or an iterator of batches, as in [batch], not a {type(batches).__name__}"
-        )
-    rows = 0
-    for batch in batches:
-        own = batch if isinstance(batch, Batch) else Batch(batch)
-        rows += own.size
-        yield own.on(device)
-    if rows != len(sample.indices):
-        raise ValueError(
-            f"the batches hold {rows} rows, and the sample {len(sample.indices)} records: "
-            "each needs exactly one"
-        )

@@ -9,7 +9,12 @@ from torch import Tensor, nn
 
 from dpcheck_engine._base.errors import listed
 from dpcheck_engine._base.source import warn
+from dpcheck_engine._core.data_free import DataFree
 from dpcheck_engine.mechanism.gradients import ClippedGradients
+
+ONLY_FROM_ITS_BATCH = (
+    "Records that it takes from a closure or an attribute would not be clipped: use its second argument."
+)
 
 
 def refuse_nan(tensors: Mapping[str, Tensor], steps: int) -> None:
@@ -25,12 +30,17 @@ def refuse_nan(tensors: Mapping[str, Tensor], steps: int) -> None:
         )
 
 
-def check_result(model: nn.Module, clipped: ClippedGradients, steps: int) -> None:
-    if names := [name for name, gradient in clipped.penalty.items() if not gradient.isfinite().all()]:
+def check_penalty(data_free: DataFree, steps: int) -> None:
+    if data_free.ignores_batch:
+        raise ValueError(f"loss_fn reads nothing of the batch that it is given. {ONLY_FROM_ITS_BATCH}")
+    if names := [name for name, gradient in data_free.penalty.items() if not gradient.isfinite().all()]:
         raise FloatingPointError(
             f"the penalty's gradient for {listed(names)} is not finite, as that of a root is at zero, so the "
             f"step would ruin the weights. {steps} steps have been counted."
         )
+
+
+def check_result(model: nn.Module, clipped: ClippedGradients, steps: int) -> None:
     if 2 * clipped.non_finite > len(clipped.norms):
         refuse_nan({name: p for name, p in model.named_parameters() if not p.requires_grad}, steps)
         warn(
@@ -50,6 +60,7 @@ def warn_of_uncounted_steps(optimizer: torch.optim.Optimizer, counted: int) -> b
         warn(
             f"the optimizer has taken {f'{taken} steps' if counts else 'steps'}, and the accountant has "
             f"counted {counted}. If they were on these records, epsilon is too low: a state_dict of the "
-            "model or the optimizer holds no privacy history, so resume with save() and load()."
+            "model or the optimizer holds no privacy history, so resume with training.save() and load(), "
+            "or keep the state_dict of PrivateGradients too."
         )
     return taken > counted

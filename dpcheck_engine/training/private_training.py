@@ -17,7 +17,8 @@ from dpcheck_engine.data.loader import Loader
 from dpcheck_engine.data.records import Records
 from dpcheck_engine.mechanism.gradients import Path
 from dpcheck_engine.mechanism.keystream import Keys
-from dpcheck_engine.mechanism.private_gradients import NotPrivate, PrivateGradients
+from dpcheck_engine.mechanism.not_private import NotPrivate
+from dpcheck_engine.mechanism.private_gradients import PrivateGradients
 from dpcheck_engine.mechanism.ranks import Ranks, refuse_wrappers
 from dpcheck_engine.mechanism.settings import Settings
 from dpcheck_engine.training import checkpoints, replicas, shares

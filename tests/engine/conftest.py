@@ -1,5 +1,9 @@
+import warnings
+
 import pytest
 import torch
+
+from dpcheck_engine import LoopFallbackWarning, clipped_gradients
 
 
 @pytest.fixture(autouse=True)
@@ -14,3 +18,15 @@ def float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(before)
+
+
+@pytest.fixture(params=["vectorised", "loop"])
+def run(request):
+    """`clipped_gradients` at a bound of 1, on each path."""
+
+    def call(model, batch, loss_fn):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", LoopFallbackWarning)
+            return clipped_gradients(model, batch, loss_fn, max_grad_norm=1.0, path=request.param)
+
+    return call

@@ -7,7 +7,6 @@ import linecache
 import queue
 import sys
 import types
-import warnings
 
 import numpy as np
 import pytest
@@ -15,21 +14,11 @@ import torch
 from engine.oracle import flat, released, squash
 from torch import nn
 
-from dpcheck_engine import LoopFallbackWarning, StateLeakError, clipped_gradients
+from dpcheck_engine import StateLeakError
 from dpcheck_engine._base import holding, reach
 
 pytestmark = pytest.mark.usefixtures("float64")
 total = 0.0
-
-
-@pytest.fixture(params=["vectorised", "loop"])
-def run(request):
-    def call(model, batch, loss_fn):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", LoopFallbackWarning)
-            return clipped_gradients(model, batch, loss_fn, max_grad_norm=1.0, path=request.param)
-
-    return call
 
 
 def line_of(source):

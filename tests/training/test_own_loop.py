@@ -230,3 +230,16 @@ def test_a_resume_that_loses_the_history_warns_once(make, loaded_first, tmp_path
     rightly = fresh()
     rightly.load(tmp_path / "run.pt")
     rightly.fit(steps=2, progress=False)
+
+
+@pytest.mark.parametrize("share", [0, 1])
+def test_a_loss_that_closes_over_its_batch_is_refused(share):
+    own = Own(batch_size=20)
+    whole = own.data[:]
+
+    def closing(model, batch):
+        return loss_fn(model, whole) + loss_fn(model, batch) if share else loss_fn(model, whole)
+
+    with pytest.raises(ValueError, match="would not be clipped: use its second argument"):
+        own.private.release(own.private.draw(), [whole], closing)
+    assert (own.private.steps, own.grads()) == (0, [])

@@ -1,0 +1,32 @@
+"""What a step shows of its samples, outside epsilon."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class NotPrivate:
+    """The last step's samples on this rank, as they are. Epsilon covers none of this.
+
+    Attributes:
+        losses: Each sample's loss, penalty included.
+        norms: Each sample's gradient norm before clipping, and NaN where it is not finite.
+        non_finite: How many samples were NaN or infinite, and so added nothing.
+    """
+
+    losses: Tensor = field(repr=False)
+    norms: Tensor = field(repr=False)
+    non_finite: int = field(repr=False)
+
+    @property
+    def batch_size(self) -> int:
+        """How many records were really drawn."""
+        return len(self.losses)
+
+    @property
+    def loss(self) -> float:
+        """The mean loss of the finite samples, or NaN if there are none."""
+        return float(self.losses[self.norms.isfinite()].mean())
