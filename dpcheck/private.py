@@ -9,7 +9,7 @@ from dpcheck.api import check_with
 from dpcheck.errors import CannotCheckError, CheckError
 from dpcheck.reporting.findings import Report
 from dpcheck.subject import EnginePath, LossFunction, Options
-from dpcheck_engine._base.arguments import with_hints
+from dpcheck_engine._base.arguments import whole, with_hints
 from dpcheck_engine._base.errors import naming
 from dpcheck_engine._base.source import warn
 
@@ -141,7 +141,6 @@ def make_federated(
     """
     __tracebackhide__ = True
     from dpcheck_engine import Federation
-    from dpcheck_engine.mechanism.settings import whole
 
     if not callable(make_optimizer):
         raise TypeError(

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dpcheck_engine._base import internals
+from dpcheck_engine._base import fast_internals, internals
 from dpcheck_engine._base.nested import tensors_in
 from dpcheck_engine._core import eager
 from dpcheck_engine._fast.batching import Batching
@@ -33,7 +33,7 @@ class Functions(TorchFunctionMode):
         if func not in _SPECIAL:
             return eager.call(func, args, kwargs)
         if func in _RECURRENT:
-            return internals.without_fused_rnn(lambda: func(*args, **kwargs))
+            return fast_internals.without_fused_rnn(lambda: func(*args, **kwargs))
         if func in (F.embedding, F.embedding_bag):
             # The sums are dense either way, and a sparse gradient has no per-sample form.
             kwargs = kwargs | {"sparse": False}

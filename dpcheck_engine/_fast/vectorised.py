@@ -19,7 +19,6 @@ from dpcheck_engine._core.problem import Problem
 from dpcheck_engine._core.terms import Terms, split_gradients
 from dpcheck_engine._fast.batching import Batching
 from dpcheck_engine._fast.functions import Functions
-from dpcheck_engine._fast.memory import Blocks
 from dpcheck_engine._fast.parts import Dense, Part
 from dpcheck_engine._fast.per_sample import Deferred, Group, PerSample, Stop, summary
 from dpcheck_engine._fast.stand_ins import stand_in
@@ -71,7 +70,7 @@ def run_together(
 
 @contextlib.contextmanager
 def _pass(problem: Problem, samples: list[int]) -> Iterator[Batching]:
-    group = Group(len(samples), Blocks())
+    group = Group(len(samples))
     batching = Batching(group, problem.state, problem.randomness)
     try:
         with problem.isolated(), problem.randomness.of_samples(samples), contextlib.closing(batching):

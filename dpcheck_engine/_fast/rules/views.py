@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpcheck_engine._base import internals
+from dpcheck_engine._base import fast_internals, internals
 from dpcheck_engine._base.internals import aten
 from dpcheck_engine._base.nested import map_tensors
 from dpcheck_engine._fast.per_sample import Group, PerSample
@@ -39,7 +39,7 @@ def reshape_in_place(group: Group, op: Any, args: Any, kwargs: dict[str, Any]) -
         group.stop(f"{op} replaces the memory of a tensor that depends on the sample")
     tensor, first = args[0], _of_first(group, op, args, kwargs)
     tensor.rows = _of_all(group, op, first, args[0])
-    internals.restride(tensor, first.shape, first.stride(), first.storage_offset())
+    fast_internals.restride(tensor, first.shape, first.stride(), first.storage_offset())
     return tensor
 
 
