@@ -12,9 +12,7 @@ import torch
 from torch import Tensor
 
 from dpcheck.errors import CannotCheckError
-from dpcheck_engine._base.nested import children_of, holds_array, map_tensors, rebuild, tensors_in
-
-__all__ = ["Batch", "axes_by_comparison", "children_of", "map_tensors", "read_batch", "rebuild", "tensors_in"]
+from dpcheck_engine._base.nested import children_of, holds_array, rebuild
 
 Path = tuple[Any, ...]
 

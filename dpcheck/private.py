@@ -199,15 +199,15 @@ def _batches_to_check(records: list[Any], size: int) -> Iterator[Batch]:
 
 
 def _is_finite(batch: Batch) -> bool:
-    from dpcheck.batches import tensors_in
+    from dpcheck_engine._base.nested import tensors_in
 
     return all(tensor.isfinite().all() for tensor in tensors_in([value for _, value in batch.fields]))
 
 
 def _varied(single: Batch, amount: int) -> Batch:
     """Return a record of the same shapes, with other values that stay within the usual ranges."""
-    from dpcheck.batches import map_tensors
     from dpcheck_engine._base.batch import Batch
+    from dpcheck_engine._base.nested import map_tensors
 
     def vary(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.roll(amount) / (1 + amount) if tensor.is_floating_point() else tensor.roll(amount)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from dpcheck.rules._rule import Fault
@@ -25,6 +24,7 @@ from dpcheck.watching.models import held_by
 from dpcheck.watching.optimizer_checks import check_plain_optimizer
 from dpcheck.watching.sites import here
 from dpcheck.watching.tables import IdTable
+from dpcheck_engine._base.values import same
 
 if TYPE_CHECKING:
     from dpcheck.watching.loop import Loop
@@ -91,7 +91,7 @@ class Updates:
                             left | (kept - set(of_type(Stint, kept)) if stints else kept),
                             replace=True,
                         )
-        if moved := [parameter for parameter, before in frozen if not torch.equal(parameter, before)]:
+        if moved := [parameter for parameter, before in frozen if not same(parameter, before)]:
             release = loop.accounts.last_release
             named = release.step.named if release and release.step else {}
             loop.emit(FrozenMoved({n: p for n, p in named.items() if any(p is m for m in moved)}, here()))

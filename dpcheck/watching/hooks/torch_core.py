@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpcheck.batches import tensors_in
 from dpcheck.tracing.births import recording_births
 from dpcheck.watching import fingerprints, internals
 from dpcheck.watching.labels import LOADED, NOTHING, Labels, Scaled
@@ -19,6 +18,7 @@ from dpcheck.watching.loop import Failed, Loop, Observer
 from dpcheck.watching.models import bare
 from dpcheck.watching.passes import observe_backward
 from dpcheck.watching.sites import here
+from dpcheck_engine._base.nested import tensors_in
 from dpcheck_engine._base.source import author_of, claim_as_user_code
 
 _MOST_SAVED = 4096

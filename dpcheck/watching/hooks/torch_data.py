@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 from torch.utils import data
 
-from dpcheck.batches import children_of, tensors_in
 from dpcheck.torch_internals import base_of
 from dpcheck.tracing.sources import Stack
 from dpcheck.watching.internals import LoaderIterator
@@ -16,6 +15,7 @@ from dpcheck.watching.labels import Epoch, Sample
 from dpcheck.watching.loop import Failed, Loop, Observer
 from dpcheck.watching.sites import here
 from dpcheck.watching.tables import IdTable
+from dpcheck_engine._base.nested import children_of, tensors_in
 
 
 def install(loop: Loop) -> None:

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpcheck.batches import tensors_in
 from dpcheck.tracing.sources import Frame
 from dpcheck.watching.flow import tensors_among
 from dpcheck.watching.inline.program import Program
 from dpcheck.watching.inline.tape import Made, Node, Outside, map_leaves
 from dpcheck.watching.inline.twins import Twins
+from dpcheck_engine._base.nested import tensors_in
 
 _MAKE_NUMBERS = (Tensor.item, Tensor.__float__, Tensor.__int__, operator.mul, operator.truediv)
 

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from dpcheck.batches import children_of, rebuild
 from dpcheck.tracing.births import birth_of
-from dpcheck.tracing.sources import Frame, Stack, author_of
+from dpcheck.tracing.sources import Frame, Stack
 from dpcheck.watching.labels import Labels, clock
 from dpcheck.watching.models import bare
 from dpcheck.watching.tables import IdTable
+from dpcheck_engine._base.nested import children_of, rebuild
+from dpcheck_engine._base.source import author_of
 
 if TYPE_CHECKING:
     from dpcheck.watching.loop import Loop
