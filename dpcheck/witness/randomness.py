@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dpcheck.torch_internals import DispatchMode, Operator, signature_of
 from dpcheck.tracing.sources import Frame, Stack
+from dpcheck_engine._base.generators import global_generators, state_of
 
 # A draw from [0, 1) that is above the usual rates of dropping, and below those of keeping.
 _CONSTANT = 0.55
@@ -42,29 +43,9 @@ def seed_everything(seed: int) -> None:
         numpy.random.seed(seed)
 
 
-def state_of(generator: Any) -> Any:
-    """Return the state of one of Python's, NumPy's or torch's generators."""
-    if hasattr(generator, "getstate"):
-        return generator.getstate()
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    return generator.get_state(legacy=False) if hasattr(generator, "seed") else generator.bit_generator.state
-
-
-def set_state(generator: Any, state: Any) -> None:
-    if hasattr(generator, "setstate"):
-        generator.setstate(state)
-    elif hasattr(generator, "set_state"):
-        generator.set_state(state)
-    else:
-        generator.bit_generator.state = state
-
-
 def foreign_random_state(held: Sequence[Any]) -> list[Any]:
     """Return the states of the generators whose draws no mode sees: Python's and NumPy's."""
-    numpy = sys.modules.get("numpy")
-    generators = (random, *([numpy.random] if numpy else ()), *held)
-    return [state_of(each) for each in generators if not isinstance(each, torch.Generator)]
+    return [state_of(each) for each in (*global_generators(), *held) if not isinstance(each, torch.Generator)]
 
 
 def current_site() -> Frame | None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from dpcheck.witness import randomness
+from dpcheck_engine._base import generators
 from dpcheck_engine._base.holding import Rewindable
 from dpcheck_engine._base.nested import ATOMS, is_array
 from dpcheck_engine._base.reach import Reach
@@ -31,12 +31,12 @@ class FullSnapshot(Snapshot):
                 reach.tables.append(Table(f"{iterator.name}.", iterator.place, table.owner))
         super().__init__(reach)
         self.protect_all()
-        self._generators = [(each, randomness.state_of(each)) for each in self.reach.generators]
+        self._generators = [(each, generators.state_of(each)) for each in self.reach.generators]
 
     def restore(self) -> None:
         super().restore()
         for generator, state in self._generators:
-            randomness.set_state(generator, state)
+            generators.set_state(generator, state)
 
 
 class Key(NamedTuple):

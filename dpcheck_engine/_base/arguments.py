@@ -1,13 +1,15 @@
-"""Checks of what the user passes. Each error gives the name, the value and what is allowed."""
+"""Checks of what the user passes. Each error gives the name, the value and what is allowed.
+
+`python -m dpcheck` imports this while the working directory can still hide a standard module, so those that
+nothing else has loaded by then are imported where they are used.
+"""
 
 from __future__ import annotations
 
-import difflib
 import functools
 import inspect
 import math
 from collections.abc import Callable
-from numbers import Integral, Real
 from typing import Any, ParamSpec, TypeVar
 
 from dpcheck_engine._base.source import warn
@@ -25,6 +27,8 @@ def with_hints(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
     def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         __tracebackhide__ = True
         for name in sorted(kwargs.keys() - known.keys()):
+            import difflib
+
             nearest = difflib.get_close_matches(name, options, n=1)
             hint = f"Did you mean {nearest[0]}?" if nearest else f"The options are {', '.join(options)}."
             raise TypeError(f"unknown argument {name}={kwargs[name]!r}. {hint}")
@@ -62,6 +66,8 @@ def count_steps(epochs: float | None, steps: int | None, dataset_size: int, batc
 
 
 def whole(name: str, value: Any, *, least: int) -> int:
+    from numbers import Integral
+
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if int(value) < least:
@@ -88,6 +94,8 @@ def probability(name: str, value: Any) -> float:
 
 
 def _number(name: str, value: Any) -> float:
+    from numbers import Real
+
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     return float(value)

@@ -15,11 +15,8 @@ import functools
 import gc
 import io
 import itertools
-import queue
 import random
-import socket
 import sys
-import threading
 import weakref
 from array import array
 from collections import OrderedDict, deque
@@ -52,6 +49,7 @@ from dpcheck_engine._base.tables import (
     class_view,
     defaults_view,
     globals_view,
+    is_handle,
     list_view,
 )
 
@@ -75,8 +73,6 @@ _REFLECTION = frozenset(
 )
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _MODULE_OWN = frozenset({"__builtins__", "__loader__", "__spec__", "__warningregistry__"})
-_HANDLES = (io.IOBase, socket.socket, threading.Thread, threading.Condition, threading.Event, queue.Queue)
-_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
 class Reach:
@@ -278,7 +274,7 @@ class Reach:
         elif not isinstance(value, STANDARD_HOLDERS):
             # A writer, a connection or a worker pool must not be rolled back.
             values = (each for table in tables for _, each in list(table.items()))
-            if (depth := depth - 1) < 0 or any(map(_is_handle, map(type, values))):
+            if (depth := depth - 1) < 0 or any(map(is_handle, map(type, values))):
                 self.is_partial |= bool(tables)
                 return
         for table in tables:
@@ -401,8 +397,3 @@ def _visitor(kind: type) -> Callable[[Reach, str, Any, Owner, int], None]:
         if issubclass(kind, kinds):
             return visit
     return Reach._iterator if hasattr(kind, "__next__") and author_of_class(kind) != "user" else Reach._object
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_handle(kind: type) -> bool:
-    return issubclass(kind, (*_HANDLES, *_LOCKS)) or hasattr(kind, "__next__")

@@ -5,6 +5,9 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import io
+import queue
+import socket
 import sys
 import threading
 from argparse import Namespace
@@ -17,6 +20,8 @@ from dpcheck_engine._base.authors import author_of_class, package_of
 
 ABSENT: Any = object()
 STANDARD_HOLDERS = (SimpleNamespace, Namespace, UserDict, UserList, UserString, ChainMap, threading.local)
+_HANDLES = (io.IOBase, socket.socket, threading.Thread, threading.Condition, threading.Event, queue.Queue)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
 class Owner(enum.IntEnum):
@@ -143,3 +148,8 @@ def _slots_of(kind: Any) -> dict[str, Any]:
         item for base in kind.__mro__[::-1] if "__slots__" in vars(base) for item in vars(base).items()
     )
     return {name: member for name, member in members if isinstance(member, MemberDescriptorType)}
+
+
+@functools.lru_cache(maxsize=4096)
+def is_handle(kind: type) -> bool:
+    return issubclass(kind, (*_HANDLES, *_LOCKS)) or hasattr(kind, "__next__")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from dpcheck_engine._base import internals
 from dpcheck_engine._base.errors import IteratorError, listed
+from dpcheck_engine._base.generators import secretly_seeded
 from dpcheck_engine._base.holding import position_of, rewindable, too_much_to_copy, writable
 from dpcheck_engine._base.reach import Reach
 from dpcheck_engine._base.snapshot import Slot, Snapshot, Write
@@ -19,7 +20,6 @@ from dpcheck_engine._base.source import source_of
 from dpcheck_engine._base.tables import Held
 from dpcheck_engine._core.backward import checked_loss, grads_set_aside, hooks_set_aside
 from dpcheck_engine._core.bounds import trainable
-from dpcheck_engine._core.generators import secretly_seeded
 from dpcheck_engine._core.randomness import Randomness
 
 LossFn = Callable[[Any, Any], Tensor]

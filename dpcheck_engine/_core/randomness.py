@@ -18,10 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpcheck_engine._base import internals
+from dpcheck_engine._base import generators, internals
 from dpcheck_engine._base.internals import aten
 from dpcheck_engine._base.nested import tensors_in
-from dpcheck_engine._core import generators
 
 _FILLS = {aten.bernoulli_.float, aten.uniform_.default, aten.normal_.default}
 _FACTORIES = {aten.rand.default: aten.uniform_, aten.randn.default: aten.normal_}

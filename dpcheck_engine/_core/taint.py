@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from dpcheck_engine._base import internals
@@ -119,6 +120,9 @@ class Taint(internals.DispatchMode):
             return result
 
     def _call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op is aten.native_batch_norm_backward.default and args[0].is_cpu:
+            # For one image whose gradient has another layout, torch's kernel gives wrong values.
+            args = (*(t.clone(memory_format=torch.contiguous_format) for t in args[:2]), *args[2:])
         if not internals.draws(op, args, kwargs) or (draw := self._randomness.begin(args, kwargs)) is None:
             return op(*args, **kwargs)
         with draw:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from dpcheck_engine._base import generators
 from dpcheck_engine._base.arguments import whole
 from dpcheck_engine._base.batch import Batch, join
-from dpcheck_engine._core import generators
 from dpcheck_engine.data.records import Records
 
 

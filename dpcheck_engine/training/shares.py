@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
+from dpcheck_engine._base.generators import secretly_seeded
 from dpcheck_engine._base.nested import is_array
 from dpcheck_engine._base.source import warn
-from dpcheck_engine._core.generators import secretly_seeded
 from dpcheck_engine.data.records import Records
 from dpcheck_engine.mechanism.ranks import Ranks
 

@@ -131,7 +131,8 @@ def _check_refusal(case, error):
     asks_for_record = isinstance(error, ValueError) and "public_record" in str(error)
     if not asks_for_record and not isinstance(error, StateLeakError):
         raise Breach("no crash", "".join(traceback.format_exception(error, limit=-3)))
-    if program.must_be_accepted:
+    # The template's loss differs with its shapes, so a penalty that the loss switches does too.
+    if program.must_be_accepted and not (asks_for_record and program.penalty == "switched by the loss"):
         raise Breach("acceptance", str(error))
     if asks_for_record:
         if data.public_record is not None or not data.is_ragged:

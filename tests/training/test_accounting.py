@@ -229,7 +229,7 @@ def test_without_dp_accounting_steps_work_and_epsilon_says_what_to_install(monke
     training = build(noise_multiplier=1.0)
     training.fit(steps=2)
     assert training.steps == 2 and "pip install 'dp-accounting" in capsys.readouterr().err
-    with pytest.raises(ImportError, match=r"pip install 'dpcheck\[train\]'"):
+    with pytest.raises(ImportError, match="pip install 'dp-accounting"):
         training.epsilon(1e-5)
     done = command("epsilon --noise-multiplier 1 --sample-rate 0.1 --steps 1 --delta 1e-5")
     assert done.exit_code == 2 and "pip install 'dp-accounting" in done.stderr

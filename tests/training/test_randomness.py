@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from training.support import build
 
-from dpcheck_engine._core.generators import secretly_seeded
+from dpcheck_engine._base.generators import secretly_seeded
 from dpcheck_engine.mechanism import noise, sampling
 from dpcheck_engine.mechanism.keystream import Keys, Stream
 from dpcheck_engine.mechanism.noise import Normals, add_from_generator, scale_and_add_noise

@@ -11,6 +11,8 @@ from dpcheck_engine._fast.per_sample import Group, PerSample
 from dpcheck_engine._fast.rules.generic import one_by_one
 from dpcheck_engine._fast.rules.registry import rule
 
+_CAUSE = "a value that differs between samples is read into Python"
+
 
 def to_list(group: Group, tensor: PerSample) -> Any:
     return _agreed(group, tensor.rows)
@@ -18,6 +20,9 @@ def to_list(group: Group, tensor: PerSample) -> Any:
 
 @rule(aten._local_scalar_dense.default)
 def item(group: Group, op: Any, tensor: PerSample) -> Any:
+    if tensor.requires_grad:
+        # No two samples share a loss, and the loop is quicker than groups of one.
+        group.stop(_CAUSE)
     return _agreed(group, tensor.rows.reshape(group.size))
 
 
@@ -37,7 +42,6 @@ def pack(group: Group, op: Any, padded: Tensor, lengths: Tensor, batch_first: bo
 
 def _agreed(group: Group, rows: Tensor) -> Any:
     values = rows.tolist()
-    cause = "a value that differs between samples is read into Python"
     # By their text, NaN equals NaN, and the two zeros differ.
-    group.agree([repr(value) for value in values], cause, continuous=rows.is_floating_point())
+    group.agree([repr(value) for value in values], _CAUSE, continuous=rows.is_floating_point())
     return values[0]
