@@ -129,16 +129,22 @@ class Reach:
         self._walk()
 
     def _walk(self) -> None:
-        self._visit_all(tensors=True)
+        self._visit_all(unlimited=(Reach._module, Reach._tensor))
         for prefix, container, owner, depth in self._long:
             is_dict = isinstance(container, dict)
-            if not {*ATOMS, Tensor}.issuperset(map(type, container.values() if is_dict else container)):
-                entries = container.items() if is_dict else enumerate(container)
-                mutable = ((key, value) for key, value in entries if type(value) not in ATOMS)
-                for key, value in list(itertools.islice(mutable, self._visits_left + 1)):
+            if ATOMS.issuperset(map(type, container.values() if is_dict else container)):
+                continue
+            entries = container.items() if is_dict else enumerate(container)
+            mutable = ((key, value) for key, value in entries if type(value) not in ATOMS)
+            some = list(itertools.islice(mutable, self._visits_left + 1))
+            if is_dict or type(container) is list:
+                self._follow(
+                    Table(prefix, container if is_dict else list_view(container), owner), depth, some
+                )
+            else:
+                for key, value in some:
                     self._push(f"{prefix}{key}", value, owner, depth)
-                # A pass's guard saves any tensor that it writes, so these many need no listing.
-                self._visit_all(tensors=False)
+            self._visit_all(unlimited=())
         for table, waiting in self._named_only:
             if waiting and isinstance(table.live, dict):
                 table = table._replace(live=globals_view(table.live, self._attribute_names))
@@ -146,16 +152,16 @@ class Reach:
         for variables, names in self._globals.values():
             self._add_table(Table("", globals_view(variables, names), Owner.OUTSIDE), None)
 
-    def _visit_all(self, *, tensors: bool) -> None:
+    def _visit_all(self, *, unlimited: tuple[Any, ...]) -> None:
         while self._inside or self._outside:
             name, value, owner, depth = (self._inside or self._outside).popleft()
             kind: type = type(value)
             visit = _visitor(kind)
-            if visit is Reach._module or (visit is Reach._tensor and tensors):
+            if visit in unlimited:
                 visit(self, name, value, owner, depth)
             elif not self._visits_left:
                 self.cut_short_at, self.is_partial = self.cut_short_at or name, True
-            elif visit is not Reach._tensor:
+            else:
                 self._visits_left -= 1
                 visit(self, name, value, owner, depth)
             if not self._inside and not self._outside:
@@ -187,9 +193,9 @@ class Reach:
         else:
             self._follow(table, depth)
 
-    def _follow(self, table: Table, depth: int | None) -> None:
+    def _follow(self, table: Table, depth: int | None, some: list[Any] | None = None) -> None:
         prefix, live, owner, owners = table
-        for key, value in list(live.items()):
+        for key, value in some or list(live.items()):
             kind: type = type(value)
             if kind in ATOMS:
                 continue
