@@ -198,7 +198,7 @@ class PrivateGradients:
 
         `batches` hold the sample's records between them, one row each, and no row depends on another record.
         An empty sample has none. A release that fails before its noised gradient exists uses the sample up,
-        leaves every `.grad` None, and is not counted.
+        sets no gradient, and is not counted.
 
         Raises:
             BudgetExceededError: The step would pass `target_epsilon`.
