@@ -141,12 +141,14 @@ class CallEvidence:
     input_nodes: list[AutogradNode]
     input_op: Op | None
     returned_type: type
+    # Once the pass is over, it has only a shape, a dtype and a device.
     output: Tensor | None
     output_marks: Marks | None
     output_mixed: bool
     output_nodes: list[AutogradNode]
     next_op: int
     overwrites_input: Op | None
+    overwrites_output: Op | None = None
     output_gradient: Tensor | None = None
     # A backward pass that the loss itself started went through this call.
     differentiated_at: Stack | None = None

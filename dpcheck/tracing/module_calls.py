@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from dpcheck.tracing import torch_internals
-from dpcheck.tracing.graph import CallEvidence, ModuleCall, op_of
+from dpcheck.tracing.graph import CallEvidence, ModuleCall, Trace, op_of
 from dpcheck.tracing.recorder import Recorder
 from dpcheck.tracing.torch_internals import autograd_clock, version_of
 from dpcheck_engine._base.nested import map_tensors, tensors_in
+from dpcheck_engine._base.values import same
 
 
 class ModuleCalls:
@@ -104,6 +105,29 @@ class ModuleCalls:
         if output is not None and output.grad_fn is not None:
             output.register_hook(keep_gradient)
         return evidence
+
+
+def settle_evidence(trace: Trace) -> None:
+    """Call when the backward pass is over. It frees the activations that no measurement reads."""
+    with torch_internals.without_modes():
+        for evidence in filter(None, (call.evidence for call in trace.calls)):
+            if (output := evidence.output) is not None and evidence.output_nodes:
+                evidence.overwrites_output = next(iter(trace.writes_to(output, evidence.next_op)), None)
+            if output is not None and _is_dense(output):
+                evidence.output = output.new_zeros(()).expand(output.shape)
+            if _are_alike(evidence.args, evidence.original_args):
+                evidence.args = evidence.original_args
+
+
+def _is_dense(value: Any) -> bool:
+    return type(value) is Tensor and value.layout is torch.strided and not value.is_nested
+
+
+def _are_alike(args: tuple[Any, ...], copies: tuple[Any, ...]) -> bool:
+    return len(args) == len(copies) and all(
+        _is_dense(arg) and _is_dense(copy) and arg.stride() == copy.stride() and same(arg, copy)
+        for arg, copy in zip(args, copies, strict=True)
+    )
 
 
 def _is_watched(module: nn.Module) -> bool:

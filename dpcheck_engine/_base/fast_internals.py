@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _functorch
+from torch.autograd import forward_ad
 
 from dpcheck_engine._base.internals import no_dispatch_modes, products_are_exact
 
@@ -19,6 +20,8 @@ _VMAP_NEEDS = (
     .add(DispatchKey.Conjugate)
     .add(DispatchKey.Negative)
 )
+_AUTOGRAD = DispatchKeySet(DispatchKey.AutogradFunctionality).add(DispatchKey.ADInplaceOrView)
+_AUTOGRAD_AND_MODES = _AUTOGRAD.add(DispatchKey.Python).add(DispatchKey.PythonTLSSnapshot)
 
 
 def onednn_is_exact() -> bool:
@@ -71,12 +74,55 @@ class Vmap:
         return _functorch._remove_batch_dim(tensor, self._level, self._size, 0)
 
 
-def is_for_a_bias() -> bool:
-    """Tell whether autograd is in a linear layer's own backward, whose bias is a leaf."""
-    node = torch._C._current_autograd_node()
-    if type(node).__name__ != "AddmmBackward0":
-        return False
-    return type(node.next_functions[0][0]).__name__ == "AccumulateGrad"
+def is_innermost(mode: Any) -> bool:
+    depth = torch._C._len_torch_dispatch_stack()
+    return depth > 0 and torch._C._get_dispatch_stack_at(depth - 1) is mode
+
+
+def dispatches_straight_to(mode: Any) -> bool:
+    """Tell whether an op that is called now meets nothing but autograd on its way to this mode."""
+    return (
+        is_innermost(mode)
+        and not torch._C._is_any_autocast_enabled()
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._is_tracing()
+        and forward_ad._current_level < 0
+    )
+
+
+def saves_plainly() -> bool:
+    """Tell whether autograd now saves tensors without hooks. Before torch 2.8 that cannot be known."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top is not None and top(True) is None
+
+
+def keeps_graph() -> bool:
+    """Tell whether what the current backward pass has saved may be read again."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def below_autograd() -> Any:
+    """Switch off autograd, and the innermost dispatch mode unless another is to see the ops after it."""
+    is_alone = torch._C._len_torch_dispatch_stack() == 1
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD_AND_MODES if is_alone else _AUTOGRAD)
+
+
+def apply_function(function: Any, *args: Any) -> Any:
+    """Call an autograd Function, without the steps in Python that only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply(*args)
+
+
+def gradients_asked_of(node: Any) -> list[bool]:
+    """Tell for which inputs of a Function, whose tensors come first, this backward pass has a use."""
+
+    def is_asked(following: Any) -> bool:
+        try:
+            return following is not None and torch._C._will_engine_execute_node(following)
+        except RuntimeError:
+            return True  # It raises for just those leaves whose gradients `autograd.grad` returns.
+
+    asked = [is_asked(following) for following, _ in node.next_functions]
+    return asked + [False] * (len(node.needs_input_grad) - len(asked))
 
 
 def by_name(op: Any, args: Sequence[Any]) -> dict[str, Any]:

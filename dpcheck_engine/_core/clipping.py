@@ -56,10 +56,13 @@ class Totals:
         factors = torch.minimum(self._limits / (squares + errors).sqrt(), scales).flatten().tolist()
         self.clipped += bool((squares.sqrt() * scales > self._limits).any())
         for name, grad in gradient.items():
-            if name not in self._sums:
-                self._sums[name] = grad.new_zeros(grad.shape, dtype=self._dtypes[name])
-            self._sums[name].add_(grad.to(self._dtypes[name]), alpha=factors[group[name]])
+            self._add_scaled(name, grad, factors[group[name]])
         return math.hypot(*(squares.sqrt() * scales).flatten().tolist())
+
+    def _add_scaled(self, name: str, grad: Tensor, factor: float) -> None:
+        if name not in self._sums:
+            self._sums[name] = grad.new_zeros(grad.shape, dtype=self._dtypes[name])
+        self._sums[name].add_(grad.to(self._dtypes[name]), alpha=factor)
 
     def _measure(self, gradient: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         rows = {name: grad.reshape(1, -1) for name, grad in gradient.items()}

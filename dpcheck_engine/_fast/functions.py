@@ -6,11 +6,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dpcheck_engine._base import internals
+from dpcheck_engine._base import fast_internals, internals
 from dpcheck_engine._base.nested import tensors_in
 from dpcheck_engine._core import eager
 from dpcheck_engine._core.kernels import RECURRENT
 from dpcheck_engine._fast.batching import Batching
+from dpcheck_engine._fast.linear_layer import linear
 from dpcheck_engine._fast.per_sample import PerSample
 from dpcheck_engine._fast.rules.embedding_bag import embedding_bag
 from dpcheck_engine._fast.rules.reads import to_list
@@ -29,6 +30,10 @@ class Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is F.linear:
+            return linear(self._batching, *args, **kwargs)
+        if func is F.cross_entropy:
+            return self._cross_entropy(args, kwargs)
         if func not in _SPECIAL:
             return eager.call(func, args, kwargs)
         if func is Tensor.item:
@@ -52,3 +57,14 @@ class Functions(TorchFunctionMode):
             if func.__name__ in internals.UNSEEN_WRITES:
                 self._batching.protect(args[0])
         return func(*args, **kwargs)
+
+    def _cross_entropy(self, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        group = self._batching.group
+        # A hook, or a mode of the loss's own, could keep the log-probabilities.
+        group.in_cross_entropy = (
+            fast_internals.is_innermost(self._batching) and fast_internals.saves_plainly()
+        )
+        try:
+            return F.cross_entropy(*args, **kwargs)
+        finally:
+            group.in_cross_entropy = False

@@ -28,11 +28,12 @@ def _of_product(product: Product, rows: Rows | None, dtype: torch.dtype) -> tupl
     first = product.tensors()[0]
     copied = first.dtype != dtype or len(product.pieces()) > 1
     found = []
-    for piece in chunks(len(first), positions * (positions + copied * (height + width)), first.device):
-        if rows is None and (grams := product.select(piece).grams(dtype)) is not None:
+    pieces = chunks(len(first), positions * (positions + copied * (height + width)), first.device)
+    for piece, part in product.in_turn(pieces):
+        if rows is None and (grams := part.grams(dtype)) is not None:
             found.append(_of_grams(*grams, height, width))
             continue
-        left, right = (factor.to(dtype) for factor in product.select(piece).gram_factors())
+        left, right = (factor.to(dtype) for factor in part.gram_factors())
         squares, error = _of_factors(left, right)
         if rows is not None:
             more, further = _with_rows(left, right, rows.select(piece))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -119,14 +119,18 @@ class Product(Part):
         first = self.tensors()[0]
         return chunks(len(first), positions * (height + width), first.device)
 
+    def in_turn(self, pieces: list[slice]) -> Iterator[tuple[slice, Self]]:
+        """Yield each piece with its part, whose factors may be written over those of the part before."""
+        return ((piece, self.select(piece)) for piece in pieces)
+
     def dense(self) -> Tensor:
         return self.multiplied_out(type(self).factors)
 
     def multiplied_out(self, factors: Callable[[Self], Factors]) -> Tensor:
         first = self.tensors()[0]
         found = first.new_empty(len(first), *self.sizes[1:])
-        for piece in self.pieces():
-            left, right = factors(self.select(piece))
+        for piece, part in self.in_turn(self.pieces()):
+            left, right = factors(part)
             torch.bmm(left.mT, right, out=found[piece])
         return found
 
@@ -136,8 +140,8 @@ class Product(Part):
     def add_products(
         self, factors: Callable[[Self], Factors], weights: Tensor, matrix: Tensor, *, overwrite: bool
     ) -> None:
-        for piece in self.pieces():
-            left, right = (factor.to(weights.dtype) for factor in factors(self.select(piece)))
+        for piece, part in self.in_turn(self.pieces()):
+            left, right = (factor.to(weights.dtype) for factor in factors(part))
             scale = weights[piece, None, None]
             left, right = (left * scale, right) if left.shape[2] < right.shape[2] else (left, right * scale)
             add_product(matrix, left.flatten(0, 1).T, right.flatten(0, 1), overwrite=overwrite)

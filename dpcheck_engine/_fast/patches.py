@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -35,6 +36,8 @@ class Patches(Product):
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
+    # Memory for the unfolded input. glibc seldom gives an aligned block that was freed out again at once.
+    scratch: Tensor | None = field(default=None, kw_only=True)
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -47,20 +50,24 @@ class Patches(Product):
     def select(self, samples: Any) -> Patches:
         return replace(self, grad=self.grad[samples], input=self.input[samples])
 
+    def in_turn(self, pieces: list[slice]) -> Iterator[tuple[slice, Patches]]:
+        reusing = replace(self, scratch=self.input.new_empty(0))
+        return ((piece, reusing.select(piece)) for piece in pieces)
+
     def factors(self) -> tuple[Tensor, Tensor]:
         """The copy moves whole rows of the image."""
         positions, _, width = self.sizes
         windows = self._windows(F.pad(self.input, margins(self.padding)) if any(self.padding) else self.input)
         first = 2 + len(self.kernel)
         columns = windows.permute(0, *range(first, windows.ndim), *range(1, first))
-        return self._left(), columns.reshape(len(columns), width, positions).mT
+        return self._left(), self._copied(columns).view(len(columns), width, positions).mT
 
     def gram_factors(self) -> tuple[Tensor, Tensor]:
         """With channels last, the copy moves long runs even where the image is only a few pixels wide."""
         pixels = self.input.movedim(2, -1)
         padded = (F.pad(pixels, [0, 0, *margins(self.padding)]) if any(self.padding) else pixels).contiguous()
         windows = self._windows(padded.movedim(-1, 2)).movedim(-1 - len(self.kernel), -1)
-        return self._left(), windows.reshape(len(windows), *self.sizes[::2])
+        return self._left(), self._copied(windows).view(len(windows), *self.sizes[::2])
 
     def dense(self) -> Tensor:
         if self.grad.shape[-1] >= min(_LONG_ROW, self.input.shape[2]) or math.prod(self.kernel) == 1:
@@ -91,6 +98,11 @@ class Patches(Product):
     def _channels_first(self, matrices: Tensor) -> Tensor:
         """View products of `gram_factors` with the weight's own axes."""
         return matrices.unflatten(-1, (*self.kernel, -1)).movedim(-1, -1 - len(self.kernel))
+
+    def _copied(self, windows: Tensor) -> Tensor:
+        if self.scratch is None or windows.is_contiguous():
+            return windows.contiguous()
+        return self.scratch.resize_(windows.shape).copy_(windows)
 
     def _left(self) -> Tensor:
         return self.grad.transpose(1, 2).flatten(2).mT

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from dpcheck_engine._base import fast_internals, internals
-from dpcheck_engine._fast.parts import Dense, Part, written_out
+from dpcheck_engine._fast.parts import ALL, Dense, Part, written_out
 
 Strides = tuple[int, ...]
 
@@ -86,7 +86,7 @@ class PerSample(Tensor):
 
 
 class _Pending(PerSample):
-    """A gradient that has a layout before it has memory."""
+    """A tensor that has a layout before it has memory."""
 
     _rows: Tensor | None = None
 
@@ -111,15 +111,31 @@ class _Pending(PerSample):
 
 
 class Lazy(_Pending):
-    """Values that are computed when first read. Until then, a rule may compute its own copy."""
+    """Values that are computed when first read. Until then, a rule may compute any samples' anew."""
 
-    compute: Callable[[], Tensor]
+    compute: Callable[[slice], Tensor]
+    # Empty until it or an alias is read.
+    memory: list[Tensor]
+
+    @property
+    def is_computed(self) -> bool:
+        return bool(self.memory)
+
+    def with_strides(self, strides: Strides) -> PerSample:
+        made: Any = super().with_strides(strides)
+        made.memory = self.memory if made is self else []
+        return made
+
+    def alias(self) -> Lazy:
+        made = fast_internals.hollow(Lazy, self.shape, self.stride(), None, self)
+        vars(made).update(vars(self))
+        return made
 
     @property
     def rows(self) -> Tensor:
-        if self._rows is None:
-            self._rows = self._given_memory(self.compute())
-        return self._rows
+        if not self.memory:
+            self.memory.append(self._given_memory(self.compute(ALL)))
+        return self.memory[0] if self._rows is None else self._rows
 
     @rows.setter
     def rows(self, rows: Tensor) -> None:
@@ -158,6 +174,8 @@ class Group:
         running: Whether the pass is still under way.
         in_backward: Whether the engine's own backward pass has begun.
         borrowed: Memory that a deferred gradient still reads, which nothing may overwrite.
+        in_cross_entropy: Whether that function is running, whose log-probabilities only autograd gets.
+        unshared: The memory of such log-probabilities.
     """
 
     def __init__(self, size: int, *, postpones_reads: bool = False) -> None:
@@ -167,6 +185,8 @@ class Group:
         self.running = True
         self.in_backward = False
         self.borrowed: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.in_cross_entropy = False
+        self.unshared: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def stop(self, cause: str, *how: Any) -> NoReturn:
         self.stopped = self.stopped or Stop(cause, *how)
@@ -235,9 +255,9 @@ class Group:
         made.parts, made.common, made.group = parts, common, self
         return made
 
-    def lazily(self, compute: Callable[[], Tensor], like: Tensor) -> Lazy:
+    def lazily(self, compute: Callable[[slice], Tensor], like: Any) -> Lazy:
         made = fast_internals.hollow(Lazy, like.shape, None, None, like)
-        made.compute, made.group = compute, self
+        made.compute, made.memory, made.group = compute, [], self
         return made
 
     def borrow(self, *tensors: Tensor) -> None:

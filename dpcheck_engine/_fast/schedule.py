@@ -5,6 +5,7 @@ A sample goes to the loop only for what its own pass does, so no record decides 
 
 import copy
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -16,6 +17,7 @@ from dpcheck_engine._base.batch import Batch
 from dpcheck_engine._base.sketch import sketch
 from dpcheck_engine._base.source import at, code_of, source_of
 from dpcheck_engine._core.bounds import Bounds
+from dpcheck_engine._core.clipping import Totals
 from dpcheck_engine._core.data_free import DataFree
 from dpcheck_engine._core.logs import Logs
 from dpcheck_engine._core.loop import Loop
@@ -104,18 +106,30 @@ def checked_schedule(
     return loop
 
 
+class _Sketches(Totals):
+    """Spares the loop a sum as large as the model, beside a gradient of that size."""
+
+    def sums(self) -> dict[str, torch.Tensor]:
+        return self._sums
+
+    def _add_scaled(self, name: str, grad: torch.Tensor, factor: float) -> None:
+        super()._add_scaled(name, sketch(grad), factor)
+
+
 def _paths_agree(problem: Problem, data_free: DataFree, bounds: Bounds, batch: Batch) -> bool:
-    def sums(path: type[Loop]) -> list[torch.Tensor]:
+    def sums(path: type[Loop]) -> dict[str, torch.Tensor]:
         trial = copy.copy(problem)
         trial.randomness = Randomness(problem.state.devices, problem.state.reach.generators)
         samples = path(trial, data_free, bounds, Logs())
+        if path is Loop:
+            samples.totals = _Sketches(problem.parameters, bounds)
         samples.run(batch)
-        return list(map(sketch, samples.totals.sums().values()))
+        return {name: sketch(total) for name, total in samples.totals.sums().items()}
 
-    def agree(one: list[torch.Tensor], other: list[torch.Tensor]) -> bool:
-        gap = sum(float(vector_norm(a - b)) ** 2 for a, b in zip(one, other, strict=True)) ** 0.5
-        size = sum(float(vector_norm(each)) ** 2 for each in one) ** 0.5
-        return bool(gap <= _AGREEMENT * size + 1e-5 * min(1, bounds.sensitivity))
+    def agree(one: dict[str, torch.Tensor], other: dict[str, torch.Tensor]) -> bool:
+        gaps = (one.get(name, 0) - other.get(name, 0) for name in one.keys() | other.keys())
+        gap, size = (math.hypot(*map(vector_norm, each)) for each in (gaps, one.values()))
+        return gap <= _AGREEMENT * size + 1e-5 * min(1, bounds.sensitivity)
 
     try:
         alone = sums(Loop)

@@ -127,13 +127,6 @@ class HookedCall:
         # The nodes are those of the outputs, and of their bases.
         return issubclass(self.evidence.returned_type, Tensor) and len(self.evidence.output_nodes) > 1
 
-    def overwritten_at(self) -> Op | None:
-        """Return the first in-place op on the call's output."""
-        evidence = self.evidence
-        if evidence.output is None or not evidence.output_nodes:
-            return None
-        return next(iter(self.run.trace.writes_to(evidence.output, evidence.next_op)), None)
-
 
 def _a_type(kind: type) -> str:
     return (

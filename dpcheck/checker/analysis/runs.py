@@ -24,7 +24,7 @@ from dpcheck.source.written_sizes import numbers_in, where_written
 from dpcheck.tracing import torch_internals
 from dpcheck.tracing.batches import Batch, read_batch
 from dpcheck.tracing.graph import ModuleCall, Trace
-from dpcheck.tracing.module_calls import ModuleCalls
+from dpcheck.tracing.module_calls import ModuleCalls, settle_evidence
 from dpcheck.tracing.recorder import Recorder, TooManyOpsError
 from dpcheck_engine._base.values import same
 
@@ -109,6 +109,7 @@ def record_run(runner: Runner, batch: Batch, plan: list[Hooked], max_ops: int) -
         writes = find_writes(recorder.trace)
     runner.uses_foreign_randomness |= not same(foreign_state, randomness.foreign_random_state(generators))
     trace = recorder.trace
+    settle_evidence(trace)
     penalty, unhooked = Gradients(shares[True]), Gradients(shares[False])
     return Run(batch, trace, flow, find_coupling(trace), gradient, penalty, unhooked, writes)
 

@@ -24,7 +24,10 @@ def in_place_on_hooked_tensor(facts: Facts, engine: Engine) -> Faults:
         (call, side, op)
         for call in facts.calls
         if not call.hooked.provisional
-        for side, op in (("output", call.overwritten_at()), ("input", call.evidence.overwrites_input))
+        for side, op in (
+            ("output", call.evidence.overwrites_output),
+            ("input", call.evidence.overwrites_input),
+        )
         if op is not None and (is_full or (side == "output" and call.returns_view))
     ]
     for group in grouped(writes, lambda write: (write[1], write[2].name, _site(write[2]))):

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from dpcheck_engine._base.internals import aten
 from dpcheck_engine._fast.parts import Dense, Outer, Part
-from dpcheck_engine._fast.per_sample import Deferred, Group, PerSample
+from dpcheck_engine._fast.per_sample import Deferred, Group, Lazy, PerSample
 from dpcheck_engine._fast.rules.registry import rule
 
 
 @rule(aten.detach.default, aten.alias.default)
 def alias(group: Group, op: Any, tensor: Tensor) -> Any:
+    if isinstance(tensor, Lazy) and not tensor.is_computed:
+        return tensor.alias()  # Autograd saves an op's own results in this way.
     if not isinstance(tensor, Deferred):
         return NotImplemented
     if _is_dense(tensor) and not tensor.is_computed:

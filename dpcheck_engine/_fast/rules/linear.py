@@ -16,15 +16,18 @@ from dpcheck_engine._fast.rules.registry import rule
 def mm(group: Group, op: Any, a: Tensor, b: Tensor) -> Any:
     if a.layout != torch.strided:
         return NotImplemented
-    height, width = a.shape[0], b.shape[1]
     if not isinstance(b, PerSample):
         return group.unfolded(product(group.folded(a), b))
-    # A weight's gradient is the product of output gradient and input, over the positions.
-    if group.defers and a.is_floating_point() and worth_deferring(a.shape[1], height, width):
-        part = Outer(group.rows(a).mT, b.rows)
-        group.borrow(*part.tensors())
-        return group.defer([part], (height, width), a)
-    return group.fresh(torch.bmm(group.rows(a), b.rows))
+    return sum_of_outer_products(group, group.rows(a).mT, b.rows)
+
+
+def sum_of_outer_products(group: Group, left: Tensor, right: Tensor) -> PerSample:
+    """A weight's gradient is this, of the output's gradient and the input, over the positions."""
+    part = Outer(left, right)
+    if group.defers and left.is_floating_point() and worth_deferring(*part.sizes):
+        group.borrow(left, right)
+        return group.defer([part], part.sizes[1:], left)
+    return group.fresh(torch.bmm(left.mT, right))
 
 
 @rule(aten.addmm.default)

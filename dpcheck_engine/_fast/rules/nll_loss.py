@@ -40,13 +40,15 @@ def nll_loss_backward(group: Group, op: Any, grad: Tensor, input: Tensor, target
         each = each / group.rows(total) if reduction == MEAN else each
         each = each.reshape(-1, *[1] * target.ndim).expand(-1, *target.shape)
     # Copies, since the result is computed later. Of the input, only the shape is read.
-    each, targets, weight = map_tensors(Tensor.clone, (each.flatten(0, 1), group.folded(target), weight))
-    unused, shape = each.new_zeros(()), group.rows(input).shape
+    each, targets, weight = map_tensors(Tensor.clone, (each, group.rows(target), weight))
+    unused, shape = each.new_zeros(()), input.shape
 
-    def compute() -> Tensor:
-        rows = each.new_empty(shape)
-        folded = rows.flatten(0, 1)
-        op.overloadpacket.grad_input(each, folded, targets, weight, NONE, ignored, unused, grad_input=folded)
+    def compute(samples: slice) -> Tensor:
+        own = each[samples]
+        rows = own.new_empty(len(own), *shape)
+        folded, labels = rows.flatten(0, 1), targets[samples].flatten(0, 1)
+        options = weight, NONE, ignored, unused
+        op.overloadpacket.grad_input(own.flatten(0, 1), folded, labels, *options, grad_input=folded)
         return rows
 
     return group.lazily(compute, input)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from dpcheck_engine import clipped_gradients
+from dpcheck_engine._fast import functions
 from dpcheck_engine._fast.batching import Batching
 from dpcheck_engine._fast.per_sample import Group, PerSample
 from dpcheck_engine._fast.rules import layouts
@@ -64,6 +65,8 @@ def assert_same_strides(monkeypatch):
         return result
 
     monkeypatch.setattr(Batching, "__torch_dispatch__", record)
+    # As one node it has no ops to compare, so it has a test of its own.
+    monkeypatch.setattr(functions, "linear", lambda _, *args, **kwargs: F.linear(*args, **kwargs))
 
     def compare(model, x, loss_fn, *, backward=True):
         ops.clear()
@@ -138,6 +141,31 @@ def test_a_layer_has_the_strides_of_one_sample(name, layout, assert_same_strides
     found = assert_same_strides(model, x, squashed, backward=name not in WRITE_A_VIEW)
     # Not the loop: with one image in mixed layouts, torch's own batch norm has a wrong gradient.
     torch.testing.assert_close(found.sums, wanted.sums, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(1, 6), (3, 6), (1, 1, 6), (2, 3, 6), (1, 2, 3, 6), (2, 1, 1, 6)])
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("arranged", ["input", "weight", "gradient"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_linear_layer_as_one_node_has_the_strides_of_one_sample(shape, has_bias, arranged, layout):
+    def arrange(name, tensor):
+        return LAYOUTS[layout](tensor) if name == arranged else tensor
+
+    def order(tensor):
+        """A number that only these strides give, by which a result is scaled."""
+        steps = [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+        return 1 + sum(step / (7 + axis) ** 2 for axis, step in enumerate(steps))
+
+    def loss_fn(model, x):
+        given = [arrange("input", x[0] * model[0]), arrange("weight", 2 * model[1]), 2 * model[2]]
+        out = F.linear(*given[: 2 + has_bias])
+        out.register_hook(lambda grad: arrange("gradient", grad))
+        for tensor in given:
+            tensor.register_hook(lambda grad: grad * order(grad))
+        return squash(out) * order(out)
+
+    model = nn.ParameterList([parameter(6), parameter(8, 6), parameter(8)]).double()
+    assert_matches_loop(model, torch.randn(N, *shape).double(), loss_fn)
 
 
 @pytest.mark.parametrize("name", CASES)

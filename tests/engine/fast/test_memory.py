@@ -1,11 +1,12 @@
-"""Gradients that share memory: the cross-entropy's two, and a bias's with its weight's."""
+"""Where memory is spared: the cross-entropy, a bias's gradient, and pooling's indices."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support.oracle import assert_matches_loop
+from dpcheck_engine._fast import parts
+from tests.support.oracle import assert_matches_loop, squash
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.slow]
 
@@ -17,6 +18,25 @@ def hooked(hook, uses=1):
         return sum(F.nll_loss(logs, labels.roll(use)) for use in range(uses))
 
     return loss_fn
+
+
+def with_its_gradient(scores, labels):
+    loss = F.cross_entropy(scores, labels)
+    return loss + torch.autograd.grad(loss, scores, create_graph=True)[0].square().sum()
+
+
+def with_saved_tensors_kept(scores, labels):
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.detach()) or kept[-1], lambda t: t):
+        loss = F.cross_entropy(scores, labels)
+    scores.register_hook(lambda grad: grad * kept[0])
+    return loss
+
+
+def with_logs_read_later(scores, labels):
+    logs = scores.log_softmax(1)
+    scores.register_hook(lambda grad: grad * logs.detach())
+    return F.nll_loss(logs, labels)
 
 
 LOSSES = {
@@ -34,6 +54,10 @@ LOSSES = {
     "a hook writes it": hooked(lambda grad: grad.mul_(3)),
     "a hook writes the sum of two": hooked(lambda grad: grad.mul_(3), uses=2),
     "a hook reshapes it in place": hooked(lambda grad: grad.unsqueeze_(0).squeeze_(0)),
+    "a loss and its gradient": with_its_gradient,
+    "a hook keeps what is saved": with_saved_tensors_kept,
+    "the logs are read later": with_logs_read_later,
+    "soft labels": lambda s, y: F.cross_entropy(s, s.flip(0).softmax(1)),
     "a gradient penalty": lambda s, y: (
         torch.autograd.grad(F.cross_entropy(s, y), s, create_graph=True)[0].square().sum()
     ),
@@ -41,7 +65,9 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_a_gradient_that_is_overwritten_matches_the_loop(name):
+@pytest.mark.parametrize("chunk", [1, parts.CHUNK])
+def test_a_gradient_that_is_overwritten_matches_the_loop(name, chunk, monkeypatch):
+    monkeypatch.setattr(parts, "CHUNK", chunk)
     model = nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5))
     labels = torch.randint(5, (6, 4)).index_fill(1, torch.tensor(0), 1)
     assert_matches_loop(model, (torch.randn(6, 4, 5), labels), lambda m, b: LOSSES[name](m(b[0])[0], b[1][0]))
@@ -54,3 +80,48 @@ def test_a_bias_gradient_that_a_hook_may_write_has_memory_of_its_own():
         return F.linear(batch[0], model.weight, bias).sin().sum()
 
     assert_matches_loop(nn.Linear(5, 5), (torch.randn(6, 5),), loss_fn)
+
+
+def unpooled(x):
+    return F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)
+
+
+def with_indices_written(x):
+    values, indices = F.max_pool2d(x, 2, return_indices=True)
+    indices.data.floor_divide_(2)
+    return values * indices
+
+
+def with_an_alias_reshaped(x):
+    values, indices = F.max_pool2d(x, 2, return_indices=True)
+    alias = indices.data
+    alias.transpose_(2, 3)
+    return values * indices + values * alias
+
+
+def pooled_and_differentiated(x):
+    return torch.autograd.grad(squash(F.max_pool2d(x, 2)), x, create_graph=True)
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x: F.max_pool2d(x, 3, 2, 1),
+        lambda x: F.max_pool2d(torch.cat([x, x.cos()]), 2).sum(),
+        lambda x: F.max_pool2d(x, 2).transpose(1, 3).reshape(-1),
+        unpooled,
+        with_indices_written,
+        with_an_alias_reshaped,
+        pooled_and_differentiated,
+    ],
+)
+@pytest.mark.parametrize("chunk", [1, parts.CHUNK])
+def test_pooling_whose_indices_are_kept_narrow_matches_the_loop(pool, chunk, monkeypatch):
+    monkeypatch.setattr(parts, "CHUNK", chunk)
+    assert_matches_loop(nn.Conv2d(2, 16, 1), torch.randn(5, 2, 6, 6), lambda m, x: squash(pool(m(x))))
+
+
+@pytest.mark.parametrize("height", [128, 130])
+def test_pooling_at_the_edge_of_narrow_indices(height):
+    images = torch.randn(3, 1, height, 256)
+    assert_matches_loop(nn.Conv2d(1, 16, 1), images, lambda m, x: F.max_pool2d(m(x), 2).sin().mean())
