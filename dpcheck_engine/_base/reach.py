@@ -192,6 +192,8 @@ class Reach:
         self.tables.append(table)
         prefix, live, owner, owners = table
         self._seen[id(live)] = live
+        if type(live) is dict and not live:
+            return
         if isinstance(live, dict) and len(live) > LONGEST_SEARCHED_FIRST and not owners:
             self._long.append((prefix, live, owner, depth or 0))
         else:
@@ -199,17 +201,18 @@ class Reach:
 
     def _follow(self, table: Table, depth: int | None, some: list[Any] | None = None) -> None:
         prefix, live, owner, owners = table
+        seen, of_hooks = self._seen, owner and Owner.ATTRIBUTE
         for key, value in some or entries_of(live).items():
             kind: type = type(value)
             if kind in ATOMS:
                 continue
             if kind is OrderedDict and not value and "hook" in str(key):
-                if id(value) not in self._seen:
-                    self._seen[id(value)] = value
-                    self.empty_tables.append((prefix, key, value, min(owner, Owner.ATTRIBUTE)))
+                if id(value) not in seen:
+                    seen[id(value)] = value
+                    self.empty_tables.append((prefix, key, value, of_hooks))
             elif _visitor(kind) is Reach._iterator:
                 self.iterators.append((table, key))
-            elif depth is not None:
+            elif depth is not None and id(value) not in seen:
                 self._push(f"{prefix}{key}", value, owners(key) if owners else owner, depth)
 
     def _add_registries(self, prefix: str, module: nn.Module, owner: Owner, *, saved: bool) -> None:

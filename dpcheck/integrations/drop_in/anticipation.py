@@ -17,11 +17,17 @@ from dpcheck.integrations.drop_in.tape import Tape
 from dpcheck_engine import PrivateGradients
 from dpcheck_engine._base.values import same
 
+_NO_MODEL = nn.Module()
+
 
 class Anticipation:
-    def __init__(self, replay: Replay, call: Entry, tape: Tape) -> None:
-        self._replay, self._call = replay, call
-        self._state = CallState(call.target, replay.program.objects, tape.changed)
+    def __init__(self, replay: Replay, call: Entry, state: CallState, tape: Tape) -> None:
+        """`state` is the call's own, just taken. It spares a second walk of the model."""
+        self._replay, self._call, self._states = replay, call, [state]
+        if others := [each for each in replay.program.objects if each is not call.target]:
+            # Of a plain object, a walk follows only what the code that it has met names.
+            is_apart = all(isinstance(each, nn.Module | Tensor) for each in others)
+            self._states.append(CallState(_NO_MODEL if is_apart else call.target, others, tape.changed))
         self._is_done = False
 
     def run(self, gradients: PrivateGradients, delivery: Delivery, inputs: list[Tensor]) -> Tensor | None:
@@ -36,9 +42,12 @@ class Anticipation:
             return None  # The step does this work again, and raises it if its own loss does.
         finally:
             replay.shown_index = None
-            self._state.finish()
-        if self._state.has_written:
-            self._state.undo()
+            for state in self._states:
+                state.finish()
+        if any(state.has_written for state in self._states):
+            for state in self._states:
+                state.undo()
+            self._states[0].begin_again()
             return None
         self._is_done = True
         size = len(delivery.sample.indices)
@@ -55,7 +64,7 @@ class Anticipation:
 
     def holds(self) -> bool:
         """Tell whether the work was done, and nothing that it read has changed since."""
-        return self._is_done and not self._state.undo()
+        return self._is_done and not any(state.undo() for state in self._states)
 
 
 def _without_tensors(call: Any) -> Any:

@@ -286,7 +286,7 @@ class Interception(TorchFunctionMode, abc.ABC):
                 state = self._state_of(entry) if is_recorded and isinstance(target, nn.Module) else None
             run = entry.delivery and entry.delivery.run
             compute = functools.partial(original, target, *given, **named)
-            if (result := run.serve(entry, inputs, compute) if run else None) is None:
+            if (result := run.serve(entry, state, inputs, compute) if run and state else None) is None:
                 self._call, self._known, self._state = entry, holders, state
                 vars(builtins)["len"] = _real_len
                 try:

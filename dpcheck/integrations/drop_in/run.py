@@ -21,6 +21,7 @@ from dpcheck.integrations.drop_in.backward import LOOPS
 from dpcheck.integrations.drop_in.checks import Checks
 from dpcheck.integrations.drop_in.entries import Delivery, Entry, site_of
 from dpcheck.integrations.drop_in.replay import Replay, SizeMattersError, twice
+from dpcheck.integrations.drop_in.state import CallState
 from dpcheck.integrations.drop_in.vetting import program_for
 from dpcheck.integrations.made_up import made_up_row
 from dpcheck.watching.events import LeftTorch, Unreplayable
@@ -189,7 +190,7 @@ class Run:
             gradients.release(delivery.sample, rows, self._replay.loss_fn)
         return True
 
-    def serve(self, call: Entry, inputs: list[Tensor], compute: Callable[[], Tensor]) -> Tensor | None:
+    def serve(self, call: Entry, state: CallState, inputs: list[Tensor], compute: Callable[[], Tensor]) -> Tensor | None:
         """Return the result of the loop's first call of the model, if the engine's pass can give it."""
         delivery = call.delivery
         if not (delivery and delivery.may_anticipate and delivery.is_open and call.target is self.model):
@@ -198,9 +199,9 @@ class Run:
         if not (self._is_steady and self._replay and self.gradients) or self._row_shape is None:
             return None
         with LOOPS.paused():
-            if not can_be_served(call, inputs) or any(state.has_written for _, state in delivery.calls):
+            if not can_be_served(call, inputs) or any(each.has_written for _, each in delivery.calls):
                 return None
-            delivery.anticipation = Anticipation(self._replay, call, LOOPS.tape)
+            delivery.anticipation = Anticipation(self._replay, call, state, LOOPS.tape)
             with torch.autocast(inputs[0].device.type, enabled=False):
                 result = delivery.anticipation.run(self.gradients, delivery, inputs)
             if result is None or result.shape[1:] != self._row_shape:

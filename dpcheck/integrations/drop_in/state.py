@@ -22,6 +22,9 @@ class CallState:
 
     def __init__(self, module: nn.Module, others: list[Any], writes: IdTable[int]) -> None:
         self._roots, self._writes, self._time = (module, others), writes, clock()
+        self.begin_again()
+
+    def begin_again(self) -> None:
         self._snapshot = self._take()
         self._done: dict[Slot, Write] = {}
         self._undo: dict[Slot, Write] = {}
