@@ -3,6 +3,7 @@
 Dense tensors are copied only when they are about to be written, so a large model costs no memory here.
 """
 
+import contextlib
 import copy
 import functools
 import math
@@ -102,6 +103,7 @@ class Snapshot:
     def __init__(self, reach: Reach) -> None:
         self.reach = reach
         self.tensors = [SavedTensor(Slot(name, owner, id(t)), t) for name, t, owner in reach.tensors]
+        self._is_plain = {type(held.live) for held in reach.tensors} <= {Tensor, nn.Parameter}
         self._by_memory: dict[int, list[SavedTensor]] = {}
         for saved in self.tensors:
             self._by_memory.setdefault(internals.memory_of(saved.tensor), []).append(saved)
@@ -150,9 +152,10 @@ class Snapshot:
         found = {}
         # A stranger on NumPy's memory is either a temporary or an array that is listed below.
         strangers = (s for s in self._strangers.values() if not internals.is_borrowed(s.tensor))
-        for saved in chain(self.tensors, strangers):
-            if saved.moved() or saved.has_other_values():
-                found[saved.slot] = _write_of(saved.tensor, lambda t: t.detach().clone(), _overwrite)
+        with self._unobserved():
+            changed = [s for s in chain(self.tensors, strangers) if s.moved() or s.has_other_values()]
+        for saved in changed:
+            found[saved.slot] = _write_of(saved.tensor, lambda t: t.detach().clone(), _overwrite)
         for slot, live, items in self._collections:
             if not _has_items(live, items):
                 found[slot] = _write_of(live, items_of, refill)
@@ -186,9 +189,15 @@ class Snapshot:
         for _, live, before in self._arrays:
             if not same(live, before):
                 _overwrite_array(live, before)
-        for saved in chain(self._strangers.values(), self.tensors):
-            saved.restore()
+        with self._unobserved():
+            for saved in chain(self._strangers.values(), self.tensors):
+                saved.restore()
         self._strangers.clear()
+
+    def _unobserved(self) -> Any:
+        """A function mode would see a dozen calls for each tensor. The switch also silences subclasses."""
+        is_plain = self._is_plain and not self._strangers
+        return internals.no_function_modes() if is_plain else contextlib.nullcontext()
 
     def python_values(self) -> tuple[list[Any], list[Any]]:
         """Return all that was saved but tensors' values: objects to compare by identity, and arrays."""

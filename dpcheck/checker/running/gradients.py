@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from dpcheck.tracing.torch_internals import without_modes
 from dpcheck_engine._base.sketch import LARGEST_KEPT, sketch
 
 # A parameter's gap is measured against its own size plus this share of the whole, so that one small,
@@ -17,11 +18,13 @@ _FLOOR = 1e-2
 
 
 def length(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(_precise(tensor)))
+    with without_modes():
+        return float(torch.linalg.vector_norm(_precise(tensor)))
 
 
 def _precise(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+    with without_modes():
+        return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 @dataclass(frozen=True)

@@ -190,7 +190,9 @@ class Run:
             gradients.release(delivery.sample, rows, self._replay.loss_fn)
         return True
 
-    def serve(self, call: Entry, state: CallState, inputs: list[Tensor], compute: Callable[[], Tensor]) -> Tensor | None:
+    def serve(
+        self, call: Entry, state: CallState, inputs: list[Tensor], compute: Callable[[], Tensor]
+    ) -> Tensor | None:
         """Return the result of the loop's first call of the model, if the engine's pass can give it."""
         delivery = call.delivery
         if not (delivery and delivery.may_anticipate and delivery.is_open and call.target is self.model):

@@ -1,5 +1,7 @@
 """Which path a sample takes, and that no other sample decides it."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -39,11 +41,14 @@ def test_only_the_sample_that_needs_the_loop_takes_it(loss_fn, alone, monkeypatc
     assert taken == alone
 
 
-def test_a_wrong_rule_is_found_on_a_synthetic_batch_and_the_loop_taken(monkeypatch):
+# The wider layer's gradient is compared by its sketch.
+@pytest.mark.parametrize("outputs", [3, 70_000])
+def test_a_wrong_rule_is_found_on_a_synthetic_batch_and_the_loop_taken(outputs, monkeypatch):
     def loss_fn(model, x):
         return squash(model(x).tanh())
 
-    model, x = nn.Linear(4, 3), torch.randn(6, 4)
+    model, x = nn.Linear(4, outputs, bias=False), torch.randn(6, 4)
+    assert quietly(copy.deepcopy(model), x, loss_fn, 1.0).path == "vectorised"
     monkeypatch.setitem(
         RULES, torch.ops.aten.tanh.default, lambda group, op, x: group.fresh(x.rows.flip(0).exp())
     )

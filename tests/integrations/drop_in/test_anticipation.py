@@ -26,6 +26,8 @@ SURPRISES = [
     "weight[0] = -1",
     "weight.data[0] = -1",
     "teacher.head.bias.data.add_(1)",
+    "net.scale = -1",
+    "net.head.bias.data.add_(1)",
     "optimizer.max_grad_norm = 0.01",
     "out = out + model(x)",
     "out /= 3",
@@ -60,3 +62,21 @@ def test_the_outputs_are_those_of_the_batch(inputs, served):
     for step, (sample, got) in enumerate(zip(SAMPLES, scope["log"], strict=True)):
         x = default_collate([records()[index][0] for index in sample])
         torch.testing.assert_close(got, scope["net"](eval(inputs, {"x": x, "step": step})))
+
+
+COUNTING = """
+net.register_buffer("calls", torch.zeros(()))
+net.counts = False
+def count(module, args, out):
+    if module.counts:
+        module.calls += 1
+    return out * (1 + module.calls)
+net.register_forward_hook(count)"""
+
+
+def test_a_write_that_begins_in_a_steady_loop_is_made_once(served, monkeypatch):
+    loop = Loop("net.counts = step == 3\ncriterion(model(x), y).backward()", COUNTING)
+    ahead = run(loop, SAMPLES)
+    assert served and not ahead.codes and ahead.scope["net"].calls == 1
+    monkeypatch.setattr(runs, "can_be_served", lambda *_: False)
+    torch.testing.assert_close(ahead.gradients, run(loop, SAMPLES).gradients, atol=1e-6, rtol=1e-5)
