@@ -112,17 +112,12 @@ def apply_function(function: Any, *args: Any) -> Any:
     return super(torch.autograd.Function, function).apply(*args)
 
 
-def gradients_asked_of(node: Any) -> list[bool]:
-    """Tell for which inputs of a Function, whose tensors come first, this backward pass has a use."""
-
-    def is_asked(following: Any) -> bool:
-        try:
-            return following is not None and torch._C._will_engine_execute_node(following)
-        except RuntimeError:
-            return True  # It raises for just those leaves whose gradients `autograd.grad` returns.
-
-    asked = [is_asked(following) for following, _ in node.next_functions]
-    return asked + [False] * (len(node.needs_input_grad) - len(asked))
+def is_asked_for(edge: tuple[Any, int]) -> bool:
+    """Tell whether the current backward pass has a use for the gradient along one of `next_functions`."""
+    try:
+        return edge[0] is not None and torch._C._will_engine_execute_node(edge[0])
+    except RuntimeError:
+        return True  # It raises for just those leaves whose gradients `autograd.grad` returns.
 
 
 def by_name(op: Any, args: Sequence[Any]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""A linear layer as one node of autograd's graph.
+"""A linear layer's product as one node of autograd's graph.
 
-Taken apart, it is up to thirteen ops, most of them views, and each pays for a trip through Python. Those ops
-remain the definition: any call that is at all unusual is left to them.
+Taken apart, the layer is up to thirteen ops, most of them views, and each pays for a trip through Python.
+Those ops remain the definition, and take every call but the usual one. The node has the inputs of the `addmm`
+that it stands for, and the same views around it where a hook or a write could tell.
 """
 
 import contextlib
@@ -13,10 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dpcheck_engine._base import fast_internals, internals
+from dpcheck_engine._base.internals import aten
 from dpcheck_engine._fast.batching import Batching
 from dpcheck_engine._fast.parts import Dense
 from dpcheck_engine._fast.per_sample import Group, PerSample, summary
 from dpcheck_engine._fast.products import product
+from dpcheck_engine._fast.rules import run_op
 from dpcheck_engine._fast.rules.linear import sum_of_outer_products
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -24,10 +27,20 @@ Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 def linear(batching: Batching, *args: Any, **kwargs: Any) -> Tensor:
     if not kwargs and len(args) in (2, 3):
-        input, weight, bias = (*args, None)[:3]
+        input, weight, bias = args if len(args) == 3 else (*args, None)
         if _is_usual(batching, input, weight, bias) and fast_internals.saves_plainly():
-            return fast_internals.apply_function(_Linear, input, weight, bias, batching)
+            return _as_one_node(batching, input, weight, bias)
     return F.linear(*args, **kwargs)
+
+
+def _as_one_node(batching: Batching, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    with internals.no_dispatch_modes():
+        matrix = weight.t()
+    output: Tensor = fast_internals.apply_function(_Product, bias, input, matrix, batching)
+    if input.ndim == 2:
+        return output
+    view = aten._unsafe_view.default if bias is None else Tensor.view
+    return view(output, (*input.shape[:-1], len(weight)))
 
 
 def _is_usual(batching: Batching, input: Any, weight: Any, bias: Any) -> bool:
@@ -58,56 +71,54 @@ def _is_shared(batching: Batching, tensor: Any, like: Tensor) -> bool:
     )
 
 
-class _Linear(torch.autograd.Function):
+class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: PerSample, weight: Tensor, bias: Tensor | None, batching: Batching) -> Any:
-        of_input, of_weight, *_ = ctx.needs_input_grad
-        ctx.save_for_backward(input if of_weight else None, weight if of_input else None)
+    def forward(ctx: Any, bias: Tensor | None, input: PerSample, matrix: Tensor, batching: Batching) -> Any:
+        _, of_input, of_matrix, _ = ctx.needs_input_grad
+        ctx.save_for_backward(input if of_matrix else None, matrix if of_input else None)
         ctx.set_materialize_grads(False)
-        ctx.batching, ctx.has_leaf_bias = batching, bias is not None and bias.is_leaf
+        ctx.batching, ctx.shape, ctx.has_leaf_bias = batching, input.shape, bias is not None and bias.is_leaf
         with _on_rows(batching.group):
-            return _times(batching.group, input.rows, weight.T, bias)
+            return batching.group.unfolded(product(input.rows.flatten(0, -2), matrix, bias))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         if grad is None:
             return None, None, None, None
-        input, weight = ctx.saved_tensors
+        input, matrix = ctx.saved_tensors
         batching, group = ctx.batching, ctx.batching.group
-        if not (group.defers and _is_own(batching, grad) and (weight is None or not batching.level(weight))):
-            return *_by_ops(grad, input, weight, fast_internals.gradients_asked_of(ctx)), None
+        of_input, of_matrix = (fast_internals.is_asked_for(edge) for edge in ctx.next_functions[-2:])
+        operands = grad, input if of_matrix else None, matrix if of_input else None
+        if not (group.defers and _is_own(batching, grad)) or (of_input and batching.level(matrix)):
+            return *_by_ops(ctx, *operands), None
         with _on_rows(group):
-            return *_together(group, grad, input, weight, ctx), None
+            return *_together(ctx, *operands), None
 
 
-def _together(group: Group, grad: Any, input: Any, weight: Any, ctx: Any) -> Gradients:
-    of_input, of_weight, of_bias, _ = ctx.needs_input_grad
-    rows = grad.rows.reshape(group.size, -1, grad.shape[-1])
-    found: list[Any] = [None, None, None]
-    if of_weight:
-        found[1] = sum_of_outer_products(group, rows, input.rows.view(group.size, -1, input.shape[-1]))
-    if of_input:
-        found[0] = _times(group, rows.view(grad.rows.shape), weight)
-    if of_bias and rows.shape[1] == 1 and ctx.has_leaf_bias and rows.untyped_storage() in group.borrowed:
-        # With one row a sample there is nothing to add, and the weight's gradient holds that row anyway.
-        found[2] = group.defer([Dense(rows[:, 0])], rows.shape[2:], rows)
-    elif of_bias:
-        found[2] = group.fresh(rows.sum(1))
-    return found[0], found[1], found[2]
+def _together(ctx: Any, grad: Any, input: Any, matrix: Tensor | None) -> Gradients:
+    group, rows = ctx.batching.group, grad.rows
+    of_bias = of_input = of_matrix = None
+    if input is not None:
+        of_weight = sum_of_outer_products(group, rows, input.rows.view(group.size, -1, ctx.shape[-1]))
+        of_matrix = run_op(group, aten.t.default, (of_weight,), {})
+    if matrix is not None:
+        of_input = group.fresh(product(rows.flatten(0, 1), matrix.T).view(group.size, *ctx.shape))
+    if ctx.needs_input_grad[0]:
+        # With one row a sample there is nothing to add, and the weight's gradient may hold that row anyway.
+        is_held = rows.shape[1] == 1 and ctx.has_leaf_bias and rows.untyped_storage() in group.borrowed
+        of_bias = (
+            group.defer([Dense(rows[:, 0])], rows.shape[2:], rows) if is_held else group.fresh(rows.sum(1))
+        )
+    return of_bias, of_input, of_matrix
 
 
-def _by_ops(grad: Tensor, input: Any, weight: Any, asked: list[bool]) -> Gradients:
-    """For a gradient that all samples share, or a backward pass that the loss makes itself."""
-    rows = grad.reshape(-1, grad.shape[-1])
+def _by_ops(ctx: Any, grad: Tensor, input: Tensor | None, matrix: Tensor | None) -> Gradients:
+    """For all but the engine's own backward pass through values that differ between samples."""
     return (
-        rows.mm(weight).view(*grad.shape[:-1], -1) if asked[0] else None,
-        rows.t().mm(input.view(-1, input.shape[-1])) if asked[1] else None,
-        rows.sum(0) if asked[2] else None,
+        grad.sum(0) if ctx.needs_input_grad[0] else None,
+        None if matrix is None else grad.mm(matrix.t()).view(ctx.shape),
+        None if input is None else grad.t().mm(input.view(-1, ctx.shape[-1])).t(),
     )
-
-
-def _times(group: Group, rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> PerSample:
-    return group.fresh(product(rows.flatten(0, -2), matrix, bias).view(*rows.shape[:-1], -1))
 
 
 @contextlib.contextmanager

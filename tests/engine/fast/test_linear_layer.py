@@ -51,6 +51,52 @@ def with_a_weight_that_is_filled(model, x):
     return F.linear(model(x), weight)
 
 
+def with_a_weight_that_is_filled_later(model, x):
+    weight = torch.eye(12)
+    out = F.linear(model(x), weight)
+    weight.data.add_(x.mean())
+    return out
+
+
+def with_swapped_weights(model, x):
+    hidden, weight = model[0](x), model[2].weight
+    full, weight.data = weight.data, (64 * weight.data).round() / 64
+    out = model[2](hidden)
+    weight.data = full
+    return out
+
+
+def hooked_and_then_written(layer, x):
+    out = layer(x)
+    out.register_hook(lambda grad: 1.03 * grad)
+    return out.relu_()
+
+
+def with_a_hook_on_its_node(layer, x):
+    """As `register_backward_hook` puts one."""
+    out = layer(x)
+    out.grad_fn.register_hook(lambda own, _: tuple((1.01 + i / 100) * each for i, each in enumerate(own)))
+    return out
+
+
+class Residual(torch.autograd.Function):
+    """Asks for an input's gradient in the engine's own backward pass, as an equilibrium layer does."""
+
+    @staticmethod
+    def forward(ctx, x, layer):
+        ctx.save_for_backward(x)
+        ctx.layer = layer
+        return x + layer(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            x = ctx.saved_tensors[0].detach().requires_grad_().clone()
+            out = ctx.layer(x)
+        grad = grad.clone()
+        return grad.add_(torch.autograd.grad(out, x, grad)[0]), None
+
+
 def counted(model, x):
     with FlopCounterMode(display=False):
         return model(x)
@@ -86,6 +132,13 @@ USES = {
     "a tangent": with_a_tangent,
     "a hook": with_a_hook,
     "a weight that is filled": with_a_weight_that_is_filled,
+    "a weight that is filled later": with_a_weight_that_is_filled_later,
+    "weights that are swapped": with_swapped_weights,
+    "a hook and then a write": lambda m, x: hooked_and_then_written(m[0], x),
+    "the same with no bias": lambda m, x: hooked_and_then_written(m[2], x),
+    "a hook on the node": lambda m, x: with_a_hook_on_its_node(m[0], m(x)),
+    "a hook on the node with no bias": lambda m, x: with_a_hook_on_its_node(m[2], m(x)),
+    "a gradient within the backward pass": lambda m, x: Residual.apply(m[0](x), m[2]),
     "another mode": counted,
 }
 
@@ -114,7 +167,7 @@ def test_a_frozen_parameter(frozen):
     assert_matches_loop(model, (torch.randn(5, 12),))
 
 
-def test_none_of_its_ops_goes_through_the_mode(monkeypatch):
+def test_no_product_of_it_goes_through_the_mode(monkeypatch):
     if not fast_internals.saves_plainly():
         pytest.skip("this torch does not tell whether there are hooks on saved tensors")
     seen, run = [], batching.run_op
@@ -122,15 +175,15 @@ def test_none_of_its_ops_goes_through_the_mode(monkeypatch):
     clipped_gradients(layers(), torch.randn(5, 3, 12), lambda m, x: m(x).sin().sum(), max_grad_norm=1.0)
     names = {op.overloadpacket.__name__ for op in seen}
     assert "tanh" in names
-    assert not names & {"mm", "addmm", "t", "view"}
+    assert not names & {"mm", "addmm"}
 
 
 def test_a_gradient_of_the_input_makes_none_of_the_weights(monkeypatch):
-    asked, by_ops = [], linear_layer._by_ops
-    monkeypatch.setattr(linear_layer, "_by_ops", lambda *args: asked.append(args[-1]) or by_ops(*args))
+    inputs, by_ops = [], linear_layer._by_ops
+    monkeypatch.setattr(linear_layer, "_by_ops", lambda *args: inputs.append(args[2]) or by_ops(*args))
     clipped_gradients(layers(), torch.randn(5, 12), lambda m, x: squash(adversarial(m, x)), max_grad_norm=1.0)
-    assert bool(asked) == fast_internals.saves_plainly()
-    assert not any(any(each[1:]) for each in asked)
+    assert bool(inputs) == fast_internals.saves_plainly()
+    assert all(each is None for each in inputs)
 
 
 def test_an_input_that_is_written_after_its_use_raises_as_in_torch():

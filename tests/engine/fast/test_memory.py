@@ -1,10 +1,16 @@
 """Where memory is spared: the cross-entropy, a bias's gradient, and pooling's indices."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.profiler import profile
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from dpcheck_engine import clipped_gradients
+from dpcheck_engine._base import fast_internals
 from dpcheck_engine._fast import parts
 from tests.support.oracle import assert_matches_loop, squash
 
@@ -39,6 +45,36 @@ def with_logs_read_later(scores, labels):
     return F.nll_loss(logs, labels)
 
 
+class TwoBackwardPasses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, scores, labels):
+        ctx.save_for_backward(scores, labels)
+        return 0 * scores.sum()
+
+    @staticmethod
+    def backward(ctx, grad):
+        scores, labels = ctx.saved_tensors
+        with torch.enable_grad():
+            loss = F.cross_entropy(scores := scores.detach().requires_grad_(), labels)
+        first = torch.autograd.grad(loss, scores, retain_graph=True)[0]
+        return grad * (first + torch.autograd.grad(loss, scores)[0]), None
+
+
+class Keeping(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if op is torch.ops.aten._log_softmax.default:
+            self.logs = result
+        return result
+
+
+def with_logs_kept_by_a_mode(scores, labels):
+    with Keeping() as mode:
+        loss = F.cross_entropy(scores, labels)
+    scores.register_hook(lambda grad: grad * mode.logs)
+    return loss
+
+
 LOSSES = {
     "mean": F.cross_entropy,
     "weighted, with a label ignored": lambda s, y: F.cross_entropy(
@@ -57,6 +93,8 @@ LOSSES = {
     "a loss and its gradient": with_its_gradient,
     "a hook keeps what is saved": with_saved_tensors_kept,
     "the logs are read later": with_logs_read_later,
+    "a mode keeps the logs": with_logs_kept_by_a_mode,
+    "two backward passes": TwoBackwardPasses.apply,
     "soft labels": lambda s, y: F.cross_entropy(s, s.flip(0).softmax(1)),
     "a gradient penalty": lambda s, y: (
         torch.autograd.grad(F.cross_entropy(s, y), s, create_graph=True)[0].square().sum()
@@ -125,3 +163,34 @@ def test_pooling_whose_indices_are_kept_narrow_matches_the_loop(pool, chunk, mon
 def test_pooling_at_the_edge_of_narrow_indices(height):
     images = torch.randn(3, 1, height, 256)
     assert_matches_loop(nn.Conv2d(1, 16, 1), images, lambda m, x: F.max_pool2d(m(x), 2).sin().mean())
+
+
+def allocations(model, batch, loss_fn):
+    """Return the bytes that a call takes, and gives back, in order."""
+    with profile(profile_memory=True) as trace:
+        clipped_gradients(model, batch, loss_fn, max_grad_norm=1.0)
+    events = sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return [event.nbytes() for event in events if event.name() == "[memory]"]
+
+
+def test_the_cross_entropy_s_gradient_takes_no_memory_of_its_own(monkeypatch):
+    if not fast_internals.saves_plainly():
+        pytest.skip("this torch does not tell whether there are hooks on saved tensors")
+    monkeypatch.setattr(parts, "CHUNK", 1)
+    batch = torch.randn(16, 3, 4), torch.randint(500, (16, 3))
+    sizes = allocations(nn.Linear(4, 500), batch, lambda m, b: F.cross_entropy(m(b[0][0]), b[1][0]))
+    # The scores, and their logs.
+    assert sizes.count(16 * 3 * 500 * 8) == 2
+
+
+def test_pooling_makes_no_wide_indices_for_the_whole_batch(monkeypatch):
+    monkeypatch.setattr(parts, "CHUNK", 1)
+    model, x = nn.Conv2d(1, 16, 1).float(), torch.randn(7, 1, 6, 6).float()
+    sizes = allocations(model, x, lambda m, x: F.max_pool2d(m(x), 2).sin().sum())
+    assert 7 * 16 * 9 * 2 in sizes and 7 * 16 * 9 * 8 not in sizes
+
+
+def test_comparing_the_paths_holds_one_copy_of_the_model():
+    model = nn.Sequential(*(nn.Linear(600, 600) for _ in range(8)))
+    sizes = allocations(model, torch.randn(2, 600), lambda m, x: squash(m(x)))
+    assert 1 < max(itertools.accumulate(sizes)) / sum(p.nbytes for p in model.parameters()) < 1.6

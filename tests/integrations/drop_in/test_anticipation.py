@@ -66,10 +66,12 @@ def test_the_outputs_are_those_of_the_batch(inputs, served):
 
 COUNTING = """
 net.register_buffer("calls", torch.zeros(()))
-net.counts = False
+net.counts, net.turns = False, 0
 def count(module, args, out):
     if module.counts:
         module.calls += 1
+        module.turns += 1
+        module.last = out.detach()
     return out * (1 + module.calls)
 net.register_forward_hook(count)"""
 
@@ -77,6 +79,6 @@ net.register_forward_hook(count)"""
 def test_a_write_that_begins_in_a_steady_loop_is_made_once(served, monkeypatch):
     loop = Loop("net.counts = step == 3\ncriterion(model(x), y).backward()", COUNTING)
     ahead = run(loop, SAMPLES)
-    assert served and not ahead.codes and ahead.scope["net"].calls == 1
+    assert served and not ahead.codes and ahead.scope["net"].calls == ahead.scope["net"].turns == 1
     monkeypatch.setattr(runs, "can_be_served", lambda *_: False)
     torch.testing.assert_close(ahead.gradients, run(loop, SAMPLES).gradients, atol=1e-6, rtol=1e-5)
