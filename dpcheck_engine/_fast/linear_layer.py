@@ -27,7 +27,7 @@ Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 def linear(batching: Batching, *args: Any, **kwargs: Any) -> Tensor:
     if not kwargs and len(args) in (2, 3):
-        input, weight, bias = args if len(args) == 3 else (*args, None)
+        input, weight, bias = args[0], args[1], args[2] if args[2:] else None
         if _is_usual(batching, input, weight, bias) and fast_internals.saves_plainly():
             return _as_one_node(batching, input, weight, bias)
     return F.linear(*args, **kwargs)
