@@ -11,6 +11,9 @@ from dpcheck_engine._fast.parts import ALL, chunks
 from dpcheck_engine._fast.per_sample import Group, Lazy
 from dpcheck_engine._fast.rules.registry import rule
 
+# A piece that stays in the cache is also one whose memory the allocator keeps for the next.
+_SMALL_PIECES = 4
+
 
 @rule(aten._log_softmax.default)
 def log_softmax(group: Group, op: Any, input: Tensor, dim: int, half_to_float: bool) -> Any:
@@ -39,7 +42,7 @@ def log_softmax_backward(
     if not (is_last_read and group.defers):
         own = grad.compute(ALL)
         return group.fresh(write(own, rows, -1, dtype, out=own))
-    for piece in chunks(group.size, output.numel(), rows.device):
+    for piece in chunks(group.size, _SMALL_PIECES * output.numel(), rows.device):
         write(grad.compute(piece), rows[piece], -1, dtype, out=rows[piece])
     return group.fresh(rows)
 
