@@ -12,8 +12,9 @@ from dpcheck_engine._base import fast_internals
 _LARGE = 1 << 22
 # A product that is added to a matrix is made in strips of this many values.
 _STRIP = 1 << 20
-# Up to this many rows, as in a pass on one short record, oneDNN is the faster on any of AMD's processors.
-_FEW_ROWS = 64
+# For so many rows, as in a pass on one short record, oneDNN beats the kernels that MKL takes on AMD's.
+# Fewer mostly come from a check's batches, which do not repay the memory that loading oneDNN takes.
+_FEW_ROWS = range(8, 65)
 _TIMED, _ROUNDS, _CLEAR_GAIN = 384, 7, 1.4
 
 
@@ -50,7 +51,7 @@ def mkl_wastes_vectors() -> bool:
 
 def suits_onednn(a: Tensor, b: Tensor) -> bool:
     return (
-        (mkl_wastes_vectors() or (a.shape[0] <= _FEW_ROWS and _mkl_on_amd()))
+        (mkl_wastes_vectors() or (a.shape[0] in _FEW_ROWS and _mkl_on_amd()))
         and a.is_cpu
         and a.dtype is b.dtype is torch.float32
         and a.layout is b.layout is torch.strided

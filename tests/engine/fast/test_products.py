@@ -67,3 +67,4 @@ def test_without_wide_vectors_only_few_rows_on_amd_suit_onednn(on_amd, monkeypat
     monkeypatch.setattr(products, "_mkl_on_amd", lambda: on_amd)
     assert products.suits_onednn(torch.ones(64, 4), torch.ones(4, 4)) == on_amd
     assert not products.suits_onednn(torch.ones(65, 4), torch.ones(4, 4))
+    assert not products.suits_onednn(torch.ones(5, 4), torch.ones(4, 4))
