@@ -39,10 +39,13 @@ SECONDS, PROCESSES = 15, 3
 class Setting:
     device: str = "cpu"
     bfloat16: bool = False
+    enlarge: int = 1
 
     def make(self, name: str) -> tuple[Workload, nn.Module, Data]:
         work = WORKLOADS[name]
-        model, data = work.make_model().to(self.device), tuple(c.to(self.device) for c in work.make_batch())
+        model = work.make_model().to(self.device)
+        columns = zip(*(work.make_batch() for _ in range(self.enlarge)), strict=True)
+        data = tuple(torch.cat(column).to(self.device) for column in columns)
 
         def loss_fn(model: nn.Module, batch: Any) -> Tensor:
             with torch.autocast(torch.device(self.device).type, torch.bfloat16):
@@ -247,6 +250,9 @@ if __name__ == "__main__":
     parser.add_argument("--scaling", dest="compare", action="store_const", const=compare_scaling)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--bfloat16", action="store_true", help="under autocast")
+    parser.add_argument(
+        "--enlarge", type=int, default=1, metavar="N", help="N times the batch, to fill a GPU"
+    )
     parser.add_argument("--as-installed", action="store_true", help="leave MKL's choice of kernels alone")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
@@ -255,7 +261,7 @@ if __name__ == "__main__":
         run_level()
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    setting = Setting(arguments.device, arguments.bfloat16)
+    setting = Setting(arguments.device, arguments.bfloat16, arguments.enlarge)
     # distilgpt2 is run only by name, since it must be downloaded.
     for workload in arguments.workloads or [name for name in WORKLOADS if name != "distilgpt2"]:
         print(f"{workload}: {(arguments.compare or compare_times)(workload, setting)}", flush=True)
