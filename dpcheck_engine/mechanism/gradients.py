@@ -139,7 +139,7 @@ def accumulate(
             if path == "loop":
                 samples = Loop(problem, data_free, bounds, logs)
             else:
-                from dpcheck_engine._fast.schedule import checked_schedule
+                from dpcheck_engine._fast.trial import checked_schedule
 
                 samples = checked_schedule(problem, data_free, bounds, logs, search.pair)
             read = map(Batch, problem.read(batches))

@@ -42,7 +42,8 @@ def test_each_route_matches_the_loop(make_model, shape, in_pieces, slow_products
     monkeypatch.setattr(convolution, "mkl_wastes_vectors", lambda: slow_products)
     if in_pieces:
         monkeypatch.setattr(parts, "CHUNK", 1)
-        monkeypatch.setattr(schedule, "_MANY_FILTER_VALUES", 1)
+        monkeypatch.setattr(schedule, "_MUCH_ON_HOST", 0)
+        monkeypatch.setattr(schedule, "_SUM_COPIES", 0)
     torch.manual_seed(0)
     model, x = make_model().double(), torch.randn(9, *shape).double()
     each = [torch.autograd.grad(loss_fn(model, row[None]), list(model.parameters())) for row in x]

@@ -1,4 +1,4 @@
-"""Where memory is spared: the cross-entropy, a bias's gradient, and pooling's indices."""
+"""Where memory is spared: the cross-entropy, a bias's gradient, pooling's indices, and halves of a batch."""
 
 import itertools
 
@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dpcheck_engine import clipped_gradients
 from dpcheck_engine._base import fast_internals
-from dpcheck_engine._fast import parts
+from dpcheck_engine._fast import parts, schedule
 from tests.support.oracle import assert_matches_loop, squash
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.slow]
@@ -166,9 +166,13 @@ def test_pooling_at_the_edge_of_narrow_indices(height):
 
 
 def allocations(model, batch, loss_fn):
+    return allocations_of(lambda: clipped_gradients(model, batch, loss_fn, max_grad_norm=1.0))
+
+
+def allocations_of(call):
     """Return the bytes that a call takes, and gives back, in order."""
     with profile(profile_memory=True) as trace:
-        clipped_gradients(model, batch, loss_fn, max_grad_norm=1.0)
+        call()
     events = sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return [event.nbytes() for event in events if event.name() == "[memory]"]
 
@@ -194,3 +198,30 @@ def test_comparing_the_paths_holds_one_copy_of_the_model():
     model = nn.Sequential(*(nn.Linear(600, 600) for _ in range(8)))
     sizes = allocations(model, torch.randn(2, 600), lambda m, x: squash(m(x)))
     assert 1 < max(itertools.accumulate(sizes)) / sum(p.nbytes for p in model.parameters()) < 1.6
+
+
+def deep_and_narrow():
+    return nn.Sequential(*(layer for _ in range(16) for layer in (nn.Linear(128, 128), nn.ReLU())))
+
+
+def test_a_large_batch_takes_little_more_than_a_plain_pass():
+    """Each layer's input and output gradient are kept, which is twice what autograd saves here."""
+    model, x = deep_and_narrow(), torch.randn(200, 16, 128)
+    plain = max(itertools.accumulate(allocations_of(lambda: model(x).sum().backward())))
+    assert max(itertools.accumulate(allocations(model, x, lambda m, x: m(x).sum()))) < 1.3 * plain
+
+
+@pytest.mark.parametrize(
+    "make_model, shape, passes",
+    [
+        (deep_and_narrow, (201, 16, 128), [100, 101]),
+        (deep_and_narrow, (100, 16, 128), [100]),
+        (lambda: nn.Linear(2048, 2048), (100, 24, 2048), [100]),
+    ],
+    ids=["much is kept", "little is kept", "the sum would outweigh the gain"],
+)
+def test_a_batch_is_halved_only_where_that_spares_memory(make_model, shape, passes, monkeypatch):
+    model, sizes, run = make_model(), [], schedule.run_together
+    monkeypatch.setattr(schedule, "run_together", lambda *args: sizes.append(len(args[3])) or run(*args))
+    clipped_gradients(model, torch.randn(shape), lambda m, x: m(x).sum(), max_grad_norm=1.0)
+    assert sizes == [2, *passes]
