@@ -201,7 +201,7 @@ class Reach:
 
     def _follow(self, table: Table, depth: int | None, some: list[Any] | None = None) -> None:
         prefix, live, owner, owners = table
-        seen, of_hooks = self._seen, owner and Owner.ATTRIBUTE
+        seen, of_hooks = self._seen, min(owner, Owner.ATTRIBUTE)
         for key, value in some or entries_of(live).items():
             kind: type = type(value)
             if kind in ATOMS:

@@ -22,7 +22,7 @@ from dpcheck_engine._fast.products import product
 from dpcheck_engine._fast.rules import run_op
 from dpcheck_engine._fast.rules.linear import sum_of_outer_products
 
-Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+_OfOperands = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 def linear(batching: Batching, *args: Any, **kwargs: Any) -> Tensor:
@@ -95,7 +95,7 @@ class _Product(torch.autograd.Function):
             return *_together(ctx, *operands), None
 
 
-def _together(ctx: Any, grad: Any, input: Any, matrix: Tensor | None) -> Gradients:
+def _together(ctx: Any, grad: Any, input: Any, matrix: Tensor | None) -> _OfOperands:
     group, rows = ctx.batching.group, grad.rows
     of_bias = of_input = of_matrix = None
     if input is not None:
@@ -112,7 +112,7 @@ def _together(ctx: Any, grad: Any, input: Any, matrix: Tensor | None) -> Gradien
     return of_bias, of_input, of_matrix
 
 
-def _by_ops(ctx: Any, grad: Tensor, input: Tensor | None, matrix: Tensor | None) -> Gradients:
+def _by_ops(ctx: Any, grad: Tensor, input: Tensor | None, matrix: Tensor | None) -> _OfOperands:
     """For all but the engine's own backward pass through values that differ between samples."""
     return (
         grad.sum(0) if ctx.needs_input_grad[0] else None,

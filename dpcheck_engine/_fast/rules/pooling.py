@@ -25,16 +25,15 @@ def max_pool(group: Group, op: Any, input: Tensor, *options: Any) -> Any:
     if not input.numel():
         return NotImplemented
     rows = group.rows(input)
-    values = places = rows
-    for piece in chunks(group.size, _COPIES * input.numel(), rows.device):
-        pooled = op(rows[piece].flatten(0, 1).contiguous(memory_format=torch.channels_last), *options)
-        if values is rows:
-            shape = group.size, len(input), *pooled[0].shape[1:]
-            # The indices would be the largest tensor that the layer saves.
-            narrow = torch.int16 if input.shape[2] * input.shape[3] <= 1 << 15 else torch.int64
-            values, places = rows.new_empty(shape), rows.new_empty(shape, dtype=narrow)
-        for whole, each in zip((values, places), pooled, strict=True):
-            whole[piece].flatten(0, 1).copy_(each)
+    shape = group.size, len(input), *op(rows[0, :0], *options)[0].shape[1:]
+    # The indices would be the largest tensor that the layer saves.
+    narrow = torch.int16 if input.shape[2] * input.shape[3] <= 1 << 15 else torch.int64
+    values, places = rows.new_empty(shape), rows.new_empty(shape, dtype=narrow)
+    images, *results = (each.flatten(0, 1) for each in (rows, values, places))
+    for piece in chunks(len(images), _COPIES * images[0].numel(), rows.device):
+        pooled = op(images[piece].contiguous(memory_format=torch.channels_last), *options)
+        for whole, each in zip(results, pooled, strict=True):
+            whole[piece] = each
     like = SimpleNamespace(shape=values.shape[1:], dtype=torch.int64, device=rows.device)
     indices = group.lazily(lambda samples: places[samples].to(torch.int64, copy=True), like)
     return group.fresh(values), indices
