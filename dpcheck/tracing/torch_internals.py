@@ -159,13 +159,19 @@ def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
+def backward_in_this_thread() -> contextlib.AbstractContextManager[None]:
+    """A GPU's backward pass has a thread of its own, with none of the caller's frames or local state."""
+    return torch.autograd.set_multithreading_enabled(False)
+
+
 @contextlib.contextmanager
 def eager_execution() -> Iterator[None]:
-    """Run `torch.compile`d code as it was written."""
+    """Run `torch.compile`d code as it was written, and backward passes under the line that starts them."""
     with (
+        backward_in_this_thread(),
         torch.compiler.set_stance("force_eager")
         if "torch._dynamo" in sys.modules
-        else contextlib.nullcontext()
+        else contextlib.nullcontext(),
     ):
         yield
 

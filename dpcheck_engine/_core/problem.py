@@ -87,6 +87,8 @@ class Problem:
             with (
                 torch.enable_grad(),
                 _op_by_op(),
+                # A GPU's own thread would run the loss's code beside this one, and on after an interrupt.
+                torch.autograd.set_multithreading_enabled(False),
                 grads_set_aside(parameters),
                 hooks_set_aside(parameters),
                 internals.modes_kept(),

@@ -85,6 +85,7 @@ def install(loop: Loop) -> None:
     loop.session.blinded = mode.blinded
     torch_internals.push_mode(mode)
     loop.session.patches.undo.callback(torch_internals.remove_mode, mode)
+    loop.session.patches.undo.enter_context(torch_internals.backward_in_this_thread())
 
 
 class TensorOps(TorchFunctionMode):
