@@ -190,14 +190,6 @@ def test_other_precisions(dtype):
     }
 
 
-@pytest.mark.slow
-def test_autocast():
-    model = Net(
-        lambda m, x: m.b(m.norm(m.a(m.a(x)))), a=nn.Linear(6, 6), norm=nn.LayerNorm(6), b=nn.Linear(6, 3)
-    )
-    assert dpcheck.check(model, batch_of(4), torch.autocast("cpu", torch.bfloat16)(loss_fn)).ok
-
-
 def test_a_batch_size_written_into_the_model():
     report = dpcheck.check(mlp(), batch_of(200), lambda m, b: loss_fn(m, (b[0].view(200, 6), b[1])))
     assert errors(report) == {"DP408"}

@@ -46,6 +46,11 @@ class Run:
         coupling = self.coupling
         return coupling.is_suspect or bool(coupling.routers) or any(op.escapes for op in self.trace.ops)
 
+    @property
+    def casts_to_half(self) -> bool:
+        casts = (op for op in self.trace.ops if op.name == "_to_copy")
+        return any(op.settings.get("dtype") in (torch.float16, torch.bfloat16) for op in casts)
+
     def release(self) -> None:
         """Let go of autograd's nodes. Their hooks point back here, in cycles that no collector sees."""
         for call in self.trace.calls:

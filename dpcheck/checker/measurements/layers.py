@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ from dpcheck.opacus.quirks import Quirk, quirks_of
 from dpcheck.tracing.graph import CallEvidence, ModuleCall
 from dpcheck.tracing.torch_internals import forward_hooks_of
 from dpcheck_engine._base.nested import map_tensors
+
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -50,14 +52,22 @@ class CallProbe:
         weights = like.new_tensor([sample_weight(row) for row in range(like.shape[axis])])
         return weights.view([-1 if dim == axis else 1 for dim in range(like.dim())])
 
+    def _autocast_dtype(self) -> torch.dtype | None:
+        tensors = [t for t in (*self.evidence.args, self.evidence.output) if isinstance(t, Tensor)]
+        if all(p.dtype is torch.float32 for p in self.parameters.values()):
+            return next((t.dtype for t in tensors if t.dtype in _HALVES), None)
+        return None
+
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
-        output = self.evidence.output
-        assert output is not None
-        tensors = [t for t in (*self.evidence.args, output) if isinstance(t, Tensor)]
-        narrow = {t.dtype for t in tensors if t.dtype in (torch.float16, torch.bfloat16)}
-        if narrow and all(p.dtype is torch.float32 for p in self.parameters.values()):
-            return torch.autocast(output.device.type, narrow.pop())
-        return contextlib.nullcontext()
+        assert self.evidence.output is not None
+        dtype = self._autocast_dtype()
+        return torch.autocast(self.evidence.output.device.type, dtype) if dtype else contextlib.nullcontext()
+
+    def _in_float32(self) -> "CallProbe":
+        names = "args", "kwargs", "original_args", "output", "output_gradient"
+        values = {name: getattr(self.evidence, name) for name in names}
+        wide = map_tensors(lambda t: t.float() if t.dtype in _HALVES else t, values)
+        return CallProbe(self.runner, self.hooked, self.call, replace(self.evidence, **wide))
 
     def weighted_gradient(
         self, compute: Callable[[], Tensor] | None = None, order: list[int] | None = None
@@ -106,6 +116,15 @@ class CallProbe:
 
     def per_sample_function(self) -> Measured:
         """Run the registered sampler, or replay the module under `vmap` on its first input alone."""
+        found = self._measure_function()
+        if found.error and self._autocast_dtype():
+            # Autocast's rounding would pass for an error. Not every module runs without it.
+            with self.runner.without_autocast():
+                wide = self._in_float32()._measure_function()
+            return found if wide.failure else wide
+        return found
+
+    def _measure_function(self) -> Measured:
         axis = self.hooked.sample_axis
         try:
             backprops = self._backprops().movedim(axis, 0)

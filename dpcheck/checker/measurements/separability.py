@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dpcheck.checker.analysis.runs import Run
 from dpcheck.checker.measurements.one_sample_loop import LoopGradients, run_loop
@@ -45,24 +45,47 @@ class Separability:
 
 
 def measure_separability(runner: Runner, run: Run, *, mean: bool, weigh: bool) -> Separability:
-    """Measure in the model's own precision, and again in float64 wherever that leaves a doubt."""
-    suspected = run.coupling.is_suspect
-    loop, alone, gap = _against_loop(runner, run, run.gradient, mean, weigh=weigh)
+    native = Separability(run, *_against_loop(runner, run, run.gradient, mean, weigh=weigh))
+    if run.casts_to_half:
+        # Autocast's rounding would pass for a fault. Not every model runs without it.
+        with contextlib.suppress(Exception), runner.without_autocast():
+            whole, seen = _measured_again(runner, native, mean)
+            if seen is not None and not _has_lost_a_fault(native, seen):
+                return _settle(runner, whole, seen, mean)
+    return _settle(runner, run.gradient, native, mean)
+
+
+def _settle(runner: Runner, whole: Gradients, native: Separability, mean: bool) -> Separability:
+    """Judge in the parameters' own precision, and again in float64 wherever that leaves a doubt."""
+    run, gap, suspected = native.run, native.gap, native.run.coupling.is_suspect
     if gap is not None and gap.worst < _CLEAR and not suspected:
-        return Separability(run, loop)
-    native = Separability(run, loop, alone, gap)
+        return Separability(run, native.loop)
     if gap is None or gap.worst > max(_BLATANT, 3 * runner.rounding):
-        found = _diagnose(runner, run, run.gradient, native, mean)
+        found = _diagnose(runner, run, whole, native, mean)
         if found.coupled or not suspected:
             return found
     if runner.rounding > 1e-5:
         # Not every model runs in float64. Its own precision then decides, with a wider tolerance.
         with contextlib.suppress(Exception), runner.in_float64():
-            whole = runner.gradient(run.batch)
-            _, _, wide_gap = _against_loop(runner, run, whole, mean, weigh=False)
-            if (wide_gap is None) == (gap is None):
-                return _diagnose(runner, run, whole, Separability(run, loop, alone, wide_gap), mean)
-    return _diagnose(runner, run, run.gradient, native, mean)
+            wide, seen = _measured_again(runner, native, mean)
+            if seen is not None:
+                return _diagnose(runner, run, wide, seen, mean)
+    return _diagnose(runner, run, whole, native, mean)
+
+
+def _has_lost_a_fault(native: Separability, seen: Separability) -> bool:
+    """A model may mix its samples in half precision alone, as against overflow."""
+    before, after = (each.gap.overall if each.gap else 0.0 for each in (native, seen))
+    return native.run.suspects_coupling and before - after > _BLATANT * max(1.0, after)
+
+
+def _measured_again(
+    runner: Runner, native: Separability, mean: bool
+) -> tuple[Gradients, Separability | None]:
+    """Return the batch's gradient in the present precision, and the gap if the loop ends as it did."""
+    whole = runner.gradient(native.run.batch)
+    _, _, gap = _against_loop(runner, native.run, whole, mean, weigh=False)
+    return whole, replace(native, gap=gap) if (gap is None) == (native.gap is None) else None
 
 
 def _against_loop(

@@ -27,11 +27,19 @@ def random_state_kept() -> Iterator[None]:
             set_state(generator, state)
 
 
-def seed_everything(seed: int) -> None:
+def seed_torch(seed: int) -> None:
     for generator in _default_generators():
         generator.manual_seed(seed)
+
+
+def seed_everything(seed: int) -> None:
+    seed_torch(seed)
     for module in global_generators():
         module.seed(seed)
+
+
+def torch_random_state() -> list[Any]:
+    return list(map(state_of, _default_generators()))
 
 
 def foreign_random_state(held: Sequence[Any]) -> list[Any]:

@@ -19,8 +19,10 @@ from dpcheck.diagnostics.wording import listed
 from dpcheck.opacus.wrapping import remove_opacus_hooks
 from dpcheck.tracing import torch_internals
 from dpcheck.tracing.batches import Batch
+from dpcheck.tracing.patching import replaced
 from dpcheck.tracing.weightless import running_without_weights
 from dpcheck_engine._base.guard import guarded
+from dpcheck_engine._base.internals import no_autocast
 from dpcheck_engine._base.nested import map_tensors
 from dpcheck_engine._base.results import loss_and_extras
 from dpcheck_engine._base.sketch import LARGEST_KEPT, sketch
@@ -54,10 +56,10 @@ class Runner:
             if saved.leaf and saved.is_dense and not saved.tensor.is_inference()
         ]
         self.weightless = any(parameter.is_meta for parameter in root.parameters())
-        self.wide = False
+        self.wide = self._is_autocast_off = False
         self.uses_torch_randomness = True
         self.uses_foreign_randomness = False
-        self._draws: dict[tuple[int, bool], tuple[Batch, randomness.BatchDraws]] = {}
+        self._draws: dict[tuple[int, bool, bool], tuple[Batch, randomness.BatchDraws]] = {}
         generator = torch.Generator().manual_seed(0)
         self._nudged = [
             (p, p.detach() + _NUDGE * torch.randn(p.shape, generator=generator, device="cpu").to(p))
@@ -106,6 +108,15 @@ class Runner:
             torch.set_default_dtype(default)
             self.wide = False
 
+    @contextlib.contextmanager
+    def without_autocast(self) -> Iterator[None]:
+        self._is_autocast_off = True
+        try:
+            with no_autocast(), replaced(torch, "set_autocast_enabled", lambda *args: None):
+                yield
+        finally:
+            self._is_autocast_off = False
+
     def reset(self) -> None:
         self.snapshot.restore()
         remove_opacus_hooks(self.model)
@@ -126,7 +137,8 @@ class Runner:
         return next(nudged, saved.alias if saved.backup is None else saved.backup)
 
     def draws(self, batch: Batch) -> randomness.BatchDraws:
-        return self._draws.setdefault((id(batch), self.wide), (batch, randomness.BatchDraws(batch.size)))[1]
+        key = id(batch), self.wide, self._is_autocast_off
+        return self._draws.setdefault(key, (batch, randomness.BatchDraws(batch.size)))[1]
 
     def repeatable(self, batch: Batch) -> bool:
         """Tell whether a sample has had the same randomness alone as in `batch`."""

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from dpcheck.checker.running.randomness import seed_torch
 from dpcheck.checker.running.runner import Runner
 from dpcheck.checker.running.snapshot import Key, values_in
 from dpcheck.tracing.batches import Batch
@@ -136,7 +137,7 @@ def _later_pass_differs(
                     value.data = clean[key]
             if not training:
                 runner.model.eval()
-            torch.default_generator.manual_seed(0)
+            seed_torch(0)
             losses.append(_forward(runner, batch, None))
             buffers.append(list(map(_copy, runner.root.buffers())))
         if not all(all(map(same, buffers[0], other)) for other in buffers[1:]):

@@ -24,6 +24,7 @@ from dpcheck.diagnostics.findings import Place
 from dpcheck.tracing.patching import replaced
 from dpcheck.tracing.torch_internals import signature_of
 from dpcheck_engine._base import generators
+from dpcheck_engine._base.internals import no_autocast
 from dpcheck_engine._base.nested import children_of, is_array
 from dpcheck_engine._base.reach import Reach
 from dpcheck_engine._base.snapshot import Snapshot
@@ -85,7 +86,7 @@ class _Pinned(FixedDraws):
 
 
 def gradient_of(loss: Callable[[], Tensor], leaves: Sequence[Tensor]) -> Gradients:
-    with _Pinned(), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+    with _Pinned(), torch.enable_grad(), no_autocast():
         found = torch.autograd.grad(loss().sum(), leaves, allow_unused=True)
     return Gradients({str(n): each.to_dense() for n, each in enumerate(found) if each is not None})
 

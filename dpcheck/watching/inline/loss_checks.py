@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpcheck.checker.running.randomness import random_state_kept
+from dpcheck.checker.running.randomness import random_state_kept, torch_random_state
 from dpcheck.checker.subject import Options, Packed, Subject
 from dpcheck.diagnostics.errors import CannotCheckError
 from dpcheck.diagnostics.findings import Finding
@@ -33,6 +33,7 @@ from dpcheck.watching.provenance.loss_shape import read_graph
 from dpcheck.watching.state.history import History
 from dpcheck.watching.state.models import Models
 from dpcheck.watching.state.samples import Samples
+from dpcheck_engine._base.internals import no_autocast
 
 # Fewer samples show too little, and more only cost time.
 _FEWEST, _ENOUGH = 4, 16
@@ -198,7 +199,7 @@ class LossChecks:
         self._done.add(form)
         if case.program.lengths_without_samples:
             case.packing = self._packings.get(form)
-        with random_state_kept(), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        with random_state_kept(), torch.enable_grad(), no_autocast():
             copies = self._copies(case)
             if copies is None:
                 return
@@ -273,7 +274,7 @@ class LossChecks:
                 )
 
     def _is_faithful(self, replay: Replay, case: _Case, copies: ModelCopies, *, compare: bool) -> bool:
-        recording, state = case.program.recording, torch.default_generator.get_state()
+        recording, state = case.program.recording, torch_random_state()
         parameters = [copies.of(p) for p in recording.reached if p.requires_grad and copies.is_private(p)]
         buffers = [(buffer, buffer.clone()) for buffer in copies.model.buffers()]
         try:
@@ -290,10 +291,9 @@ class LossChecks:
             return False
         if not set(map(id, parameters)) <= set(map(id, read_graph([loss])[1])):
             return False
-        is_random = loss.device.type != "cpu" or not torch.equal(state, torch.default_generator.get_state())
         wanted = getattr(recording.value, case.wrappers[0].loss_reduction)().float()
         return (
-            is_random
+            state != torch_random_state()
             or not compare
             or bool(torch.isclose(loss.detach().float().sum(), wanted, rtol=0.05, atol=1e-4))
         )
