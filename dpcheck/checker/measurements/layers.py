@@ -52,18 +52,22 @@ class CallProbe:
         weights = like.new_tensor([sample_weight(row) for row in range(like.shape[axis])])
         return weights.view([-1 if dim == axis else 1 for dim in range(like.dim())])
 
-    def _autocast_dtype(self) -> torch.dtype | None:
+    def _half_dtype(self) -> torch.dtype | None:
         tensors = [t for t in (*self.evidence.args, self.evidence.output) if isinstance(t, Tensor)]
-        if all(p.dtype is torch.float32 for p in self.parameters.values()):
-            return next((t.dtype for t in tensors if t.dtype in _HALVES), None)
-        return None
+        return next((t.dtype for t in tensors if t.dtype in _HALVES), None)
 
-    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+    def _precision(self, dtype: torch.dtype | None) -> contextlib.AbstractContextManager[Any]:
         assert self.evidence.output is not None
-        dtype = self._autocast_dtype()
-        return torch.autocast(self.evidence.output.device.type, dtype) if dtype else contextlib.nullcontext()
+        if dtype in _HALVES and all(p.dtype is torch.float32 for p in self.parameters.values()):
+            return torch.autocast(self.evidence.output.device.type, dtype)
+        return contextlib.nullcontext()
 
     def _in_float32(self) -> "CallProbe":
+        """The module stays so until the runner is reset."""
+        module = self.hooked.module
+        for tensor in (*module.parameters(), *module.buffers()):
+            if tensor.dtype in _HALVES:
+                tensor.data = tensor.data.float()
         names = "args", "kwargs", "original_args", "output", "output_gradient"
         values = {name: getattr(self.evidence, name) for name in names}
         wide = map_tensors(lambda t: t.float() if t.dtype in _HALVES else t, values)
@@ -77,7 +81,7 @@ class CallProbe:
         `order` gives each row's sample, if they are not in the batch's order.
         """
         args, kwargs = map_tensors(Tensor.clone, (self.evidence.original_args, self.evidence.kwargs))
-        with self._precision():
+        with self._precision(self._half_dtype()):
             output = compute() if compute else self.hooked.module(*args, **kwargs)
         if not output.requires_grad:
             return Gradients({})
@@ -117,8 +121,8 @@ class CallProbe:
     def per_sample_function(self) -> Measured:
         """Run the registered sampler, or replay the module under `vmap` on its first input alone."""
         found = self._measure_function()
-        if found.error and self._autocast_dtype():
-            # Autocast's rounding would pass for an error. Not every module runs without it.
+        if found.error and self._half_dtype():
+            # Rounding to so few bits would pass for an error. Not every module runs with more.
             with self.runner.without_autocast():
                 wide = self._in_float32()._measure_function()
             return found if wide.failure else wide
@@ -157,10 +161,13 @@ class CallProbe:
     def _replay(self, inputs: Tensor, backprops: Tensor) -> dict[str, Tensor]:
         module, axis = self.hooked.module, self.hooked.sample_axis
         local = {id(p): name for name, p in module.named_parameters()}
+        # As in Opacus, the output's dtype decides the input's, and with it whether autocast is on.
+        if inputs.is_floating_point() and {inputs.dtype, backprops.dtype} & set(_HALVES):
+            inputs = inputs.to(backprops.dtype)
 
         def contribution(values: dict[str, Tensor], row: Tensor, backprop: Tensor) -> Tensor:
             renamed = {local[id(self.parameters[name])]: value for name, value in values.items()}
-            with self._precision():
+            with self._precision(row.dtype if row.is_floating_point() else backprop.dtype):
                 output = torch.func.functional_call(module, renamed, (row.unsqueeze(axis),))
                 return (output * backprop.unsqueeze(axis)).sum()
 

@@ -60,7 +60,8 @@ def _settle(runner: Runner, whole: Gradients, native: Separability, mean: bool) 
     run, gap, suspected = native.run, native.gap, native.run.coupling.is_suspect
     if gap is not None and gap.worst < _CLEAR and not suspected:
         return Separability(run, native.loop)
-    if gap is None or gap.worst > max(_BLATANT, 3 * runner.rounding):
+    # One small gradient can be all rounding, so the whole must differ too.
+    if gap is None or (gap.worst > max(_BLATANT, 3 * runner.rounding) and gap.overall > runner.rounding):
         found = _diagnose(runner, run, whole, native, mean)
         if found.coupled or not suspected:
             return found
