@@ -35,7 +35,8 @@ def rebuild(original: Any, parts: dict[Any, Any], *, bare: bool = False) -> Any:
     """Return a container like `original` that holds `parts`. A `bare` one lacks its other attributes."""
     kind: Any = type(original)
     if isinstance(original, (tuple, list)):
-        return kind(*parts.values()) if hasattr(original, "_fields") else kind(parts.values())
+        # A named tuple's own constructor may take other arguments, or refuse a stand-in.
+        return getattr(kind, "_make", kind)(parts.values())
     if isinstance(original, defaultdict):
         return defaultdict(original.default_factory, parts)
     if isinstance(original, Mapping) and bare:
