@@ -71,7 +71,7 @@ class Loop:
         again = functools.partial(batch.alone, index)
         with problem.isolated(), problem.randomness.of_samples([index]):
             fields = batch.sample(index)
-            taint = Taint(state, problem.randomness, fields)
+            taint = Taint(state, problem.randomness, fields, synthetic=problem.is_synthetic)
             with taint, Terms(taint) as tracker:
                 loss, extras = problem.loss_with_extras(batch.build(fields))
             self.extras.add([self._start + index], of_one_sample(extras))

@@ -40,6 +40,7 @@ class Problem:
     Attributes:
         unfrozen: The names of the frozen tensors that a pass left trainable.
         is_observed: Whether the loss also has an ordinary run, which is where its logs come from.
+        is_synthetic: Whether its batches are made up, and so may hold what the model cannot take.
     """
 
     def __init__(self, model: nn.Module, loss_fn: LossFn, state: Snapshot, locked: list[Held]) -> None:
@@ -48,7 +49,7 @@ class Problem:
         self.parameters = trainable(model)
         self.randomness = Randomness(state.devices, state.reach.generators)
         self.unfrozen: set[str] = set()
-        self.is_observed = observer.is_hiding()
+        self.is_observed, self.is_synthetic = observer.is_hiding(), False
         self._frozen = [saved for saved in state.tensors if not saved.requires_grad]
         self._positions = [(held, position_of(held.live)) for held in state.reach.loose_iterators]
         self._written_by_reading: dict[Slot, Write] = {}

@@ -79,6 +79,7 @@ class _Weighed(GroupTotals):
 def _try_both_paths(problem: Problem, data_free: DataFree, bounds: Bounds, batch: Batch) -> _Trial:
     def sums(path: type[Loop], totals: Totals) -> dict[str, Tensor]:
         trial = copy.copy(problem)
+        trial.is_synthetic = True
         trial.randomness = Randomness(problem.state.devices, problem.state.reach.generators)
         samples = path(trial, data_free, bounds, Logs())
         samples.totals = totals
