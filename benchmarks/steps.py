@@ -17,6 +17,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -222,8 +223,8 @@ def _measure_alone(name: str, setting: Setting, private: bool, copies: int) -> t
 
 
 def alone(name: str, setting: Setting, *, private: bool, copies: int = 1) -> tuple[float, float]:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(_measure_alone, (name, setting, private, copies))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure_alone, name, setting, private, copies).result()
 
 
 def compare_memory(name: str, setting: Setting) -> str:
