@@ -55,6 +55,38 @@ def test_samples_that_mix_are_found(mix, device):
     assert errors(mlp(mix), mean_loss, device) == {"DP202"}
 
 
+@pytest.mark.parametrize(
+    "fault",
+    [lambda h: h / len(h), lambda h: h + torch.arange(len(h))[:, None].to(h)],
+    ids=["the batch's size", "the row's place"],
+)
+def test_a_fault_of_half_precision_that_the_graph_does_not_show_is_found(fault, device):
+    assert errors(mlp(lambda h: h if h.dtype is torch.float32 else fault(h)), mean_loss, device) == {"DP202"}
+
+
+def with_small_branch(branch):
+    layers = {"a": nn.Linear(6, 7), "b": nn.Linear(7, 3), "c": nn.Linear(6, 3)}
+    return Net(lambda m, x: m.b(m.a(x)) + 0.02 * branch(m.c(x)), **layers)
+
+
+@pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "half weights"])
+def test_a_softmax_that_underflows_beside_another_sample_is_found(autocast, device):
+    def softmax(h):
+        shifted = (20 * (h - h.max().detach())).exp()
+        return shifted / shifted.sum(-1, keepdim=True).clamp_min(torch.finfo(h.dtype).tiny)
+
+    dtype = torch.float32 if autocast else torch.float16
+    batch = torch.randn(6, 6).to(device, dtype), torch.randint(3, (6,)).to(device)
+    loss_fn = torch.autocast(device.type, torch.float16, enabled=autocast)(mean_loss)
+    report = dpcheck.check(with_small_branch(softmax).to(device, dtype), batch, loss_fn)
+    assert [finding.code for finding in report.findings if finding.severity == "error"] == ["DP202"]
+
+
+def test_a_small_branch_that_mixes_in_half_precision_is_found(device):
+    model = with_small_branch(lambda h: h if h.dtype is torch.float32 else h - h.mean(0))
+    assert errors(model, mean_loss, device) == {"DP202"}
+
+
 class Scale(nn.Module):
     def __init__(self):
         super().__init__()
@@ -102,3 +134,28 @@ def test_a_block_that_widens_its_input_is_replayed_as_opacus_does(device):
 def test_a_replayed_layer_that_is_slightly_wrong_is_found(device):
     model = nn.Sequential(nn.Linear(6, 3), Scale())
     assert "DP405" in errors(model, mean_loss, device)
+
+
+class Timestep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frequencies, self.out = nn.Parameter(torch.linspace(0.5, 1, 6)), nn.Linear(6, 3)
+
+    def forward(self, t):
+        return self.out(torch.sin(t * self.frequencies))
+
+
+def test_a_block_that_opacus_replays_on_a_rounded_input_is_found(device):
+    """bfloat16 cannot tell a timestep of 501 from 500."""
+    opacus = pytest.importorskip("opacus")
+    model, loss_fn = (
+        nn.Sequential(Timestep()).to(device),
+        torch.autocast(device.type, torch.bfloat16)(mean_loss),
+    )
+    batch = torch.randint(500, 1000, (6, 6), device=device).float(), torch.randint(3, (6,), device=device)
+    (finding,) = dpcheck.check(model, batch, loss_fn).findings
+    assert finding.code == "DP405" and "rounded to bfloat16" in finding.message
+
+    loss_fn(opacus.GradSampleModule(model), batch).backward()
+    frequencies = model[0].frequencies
+    assert (frequencies.grad_sample.mean(0) - frequencies.grad).norm() > 0.3 * frequencies.grad.norm()

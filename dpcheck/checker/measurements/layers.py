@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dpcheck.checker.measurements.one_sample_loop import sample_weight
 from dpcheck.checker.running.failures import Failure
-from dpcheck.checker.running.gradients import Gradients, gap_between
+from dpcheck.checker.running.gradients import Gap, Gradients, gap_between
 from dpcheck.checker.running.runner import Runner
 from dpcheck.opacus.hook_plan import Hooked
 from dpcheck.opacus.quirks import Quirk, quirks_of
@@ -20,6 +20,8 @@ from dpcheck.tracing.torch_internals import forward_hooks_of
 from dpcheck_engine._base.nested import map_tensors
 
 _HALVES = (torch.float16, torch.bfloat16)
+# Half precision is allowed this gap on any model, and more where the true gradient moves as far.
+_HALF_ROUNDING = 0.05
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,19 @@ class Measured:
     failure: Failure | None = None
     # `None` where it could not be measured, and zero where it was right.
     error: float | None = None
+
+    @property
+    def rounds_input_to(self) -> str | None:
+        """The half precision to which a replay casts a wider input."""
+        evidence = self.call.evidence
+        if not evidence or evidence.output is None or evidence.output.dtype not in _HALVES:
+            return None
+        is_wider = any(getattr(arg, "dtype", None) is torch.float32 for arg in evidence.args[:1])
+        return str(evidence.output.dtype).removeprefix("torch.") if is_wider else None
+
+
+def _error(gap: Gap, tolerance: float) -> float:
+    return max(gap.overall, 1e-6) if gap.worst > tolerance else 0.0
 
 
 class CallProbe:
@@ -63,7 +78,7 @@ class CallProbe:
         return contextlib.nullcontext()
 
     def _in_float32(self) -> "CallProbe":
-        """The module stays so until the runner is reset."""
+        """The module keeps its wider weights until the runner is reset."""
         module = self.hooked.module
         for tensor in (*module.parameters(), *module.buffers()):
             if tensor.dtype in _HALVES:
@@ -94,10 +109,6 @@ class CallProbe:
             {n: g.to_dense() for n, g in zip(self.parameters, found, strict=True) if g is not None}
         )
 
-    def _error(self, got: Gradients, tolerance: float) -> float:
-        gap = gap_between(got, self.weighted_gradient())
-        return max(gap.overall, 1e-6) if gap.worst > tolerance else 0.0
-
     def quirks(self) -> list[Quirk]:
         module, evidence = self.hooked.module, self.evidence
         assert evidence.output is not None
@@ -115,36 +126,39 @@ class CallProbe:
             if quirk.as_computed and quirk.triggered:
                 # If the stand-in cannot run, the error stays unmeasured, which counts as wrong.
                 with contextlib.suppress(RuntimeError, IndexError, TypeError):
-                    error = self._error(self.weighted_gradient(quirk.as_computed), self.runner.rounding / 100)
+                    gap = gap_between(self.weighted_gradient(quirk.as_computed), self.weighted_gradient())
+                    error = _error(gap, self.runner.rounding / 100)
             yield Measured(self.hooked, self.call, quirk, error=error)
 
     def per_sample_function(self) -> Measured:
         """Run the registered sampler, or replay the module under `vmap` on its first input alone."""
-        found = self._measure_function()
-        if found.error and self._half_dtype():
-            # Rounding to so few bits would pass for an error. Not every module runs with more.
-            with self.runner.without_autocast():
-                wide = self._in_float32()._measure_function()
-            return found if wide.failure else wide
-        return found
-
-    def _measure_function(self) -> Measured:
-        axis = self.hooked.sample_axis
         try:
-            backprops = self._backprops().movedim(axis, 0)
-            inputs = [arg.clone().movedim(axis, 0) if axis else arg.clone() for arg in self.evidence.args]
-            if self.hooked.sampler:
-                by_parameter = self.hooked.sampler(self.hooked.module, inputs, backprops)
-                each = {name: by_parameter[p] for name, p in self.parameters.items() if p in by_parameter}
-            else:
-                each = self._replay(inputs[0], backprops)
-            for name, rows in each.items():
-                if rows.shape != (len(backprops), *self.parameters[name].shape):
-                    raise ValueError(f"the gradients of {name} have shape {list(rows.shape)}")
-            got = Gradients({name: (rows * self._weights(rows, 0)).sum(0) for name, rows in each.items()})
-            return Measured(self.hooked, self.call, error=self._error(got, self.runner.rounding))
+            got, true = self._by_function(), self.weighted_gradient()
         except Exception as error:
             return Measured(self.hooked, self.call, failure=Failure.of(error))
+        gap, tolerance = gap_between(got, true), self.runner.rounding
+        if gap.worst > tolerance and self._half_dtype():
+            # Rounding to so few bits would pass for an error. Not every module runs with more.
+            with contextlib.suppress(Exception), self.runner.without_autocast():
+                wide = self._in_float32()
+                exact = wide.weighted_gradient()
+                if gap.worst <= max(_HALF_ROUNDING, 3 * gap_between(true, exact).worst):
+                    gap = gap_between(wide._by_function(), exact)
+        return Measured(self.hooked, self.call, error=_error(gap, tolerance))
+
+    def _by_function(self) -> Gradients:
+        axis = self.hooked.sample_axis
+        backprops = self._backprops().movedim(axis, 0)
+        inputs = [arg.clone().movedim(axis, 0) if axis else arg.clone() for arg in self.evidence.args]
+        if self.hooked.sampler:
+            by_parameter = self.hooked.sampler(self.hooked.module, inputs, backprops)
+            each = {name: by_parameter[p] for name, p in self.parameters.items() if p in by_parameter}
+        else:
+            each = self._replay(inputs[0], backprops)
+        for name, rows in each.items():
+            if rows.shape != (len(backprops), *self.parameters[name].shape):
+                raise ValueError(f"the gradients of {name} have shape {list(rows.shape)}")
+        return Gradients({name: (rows * self._weights(rows, 0)).sum(0) for name, rows in each.items()})
 
     def replay_failure(self) -> Failure | None:
         """Replay the module for its errors alone, which takes no values."""

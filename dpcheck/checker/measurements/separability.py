@@ -1,6 +1,7 @@
 """Is the batch's gradient the declared reduction of its samples' own? If not, in what way?"""
 
 import contextlib
+import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -46,13 +47,21 @@ class Separability:
 
 def measure_separability(runner: Runner, run: Run, *, mean: bool, weigh: bool) -> Separability:
     native = Separability(run, *_against_loop(runner, run, run.gradient, mean, weigh=weigh))
-    if run.casts_to_half:
-        # Autocast's rounding would pass for a fault. Not every model runs without it.
-        with contextlib.suppress(Exception), runner.without_autocast():
-            whole, seen = _measured_again(runner, native, mean)
-            if seen is not None and not _has_lost_a_fault(native, seen):
-                return _settle(runner, whole, seen, mean)
+    if run.casts_to_half or runner.has_half_weights:
+        # Half precision's rounding would pass for a fault. Not every model runs with more bits.
+        with contextlib.suppress(Exception):
+            with _beyond_half(runner):
+                whole, seen = _measured_again(runner, native, mean)
+                wide = seen and _settle(runner, whole, seen, mean)
+            if seen and _has_lost_a_fault(runner, native, seen, mean):
+                return _diagnose(runner, run, run.gradient, native, mean)
+            if wide:
+                return wide
     return _settle(runner, run.gradient, native, mean)
+
+
+def _beyond_half(runner: Runner) -> contextlib.AbstractContextManager[None]:
+    return runner.in_float64() if runner.has_half_weights else runner.without_autocast()
 
 
 def _settle(runner: Runner, whole: Gradients, native: Separability, mean: bool) -> Separability:
@@ -60,8 +69,7 @@ def _settle(runner: Runner, whole: Gradients, native: Separability, mean: bool) 
     run, gap, suspected = native.run, native.gap, native.run.coupling.is_suspect
     if gap is not None and gap.worst < _CLEAR and not suspected:
         return Separability(run, native.loop)
-    # One small gradient can be all rounding, so the whole must differ too.
-    if gap is None or (gap.worst > max(_BLATANT, 3 * runner.rounding) and gap.overall > runner.rounding):
+    if gap is None or gap.worst > max(_BLATANT, 3 * runner.rounding):
         found = _diagnose(runner, run, whole, native, mean)
         if found.coupled or not suspected:
             return found
@@ -74,10 +82,24 @@ def _settle(runner: Runner, whole: Gradients, native: Separability, mean: bool) 
     return _diagnose(runner, run, whole, native, mean)
 
 
-def _has_lost_a_fault(native: Separability, seen: Separability) -> bool:
-    """A model may mix its samples in half precision alone, as against overflow."""
-    before, after = (each.gap.overall if each.gap else 0.0 for each in (native, seen))
-    return native.run.suspects_coupling and before - after > _BLATANT * max(1.0, after)
+def _has_lost_a_fault(runner: Runner, native: Separability, seen: Separability, mean: bool) -> bool:
+    """A model may go wrong in half precision alone, as where a value underflows beside another sample's."""
+    run, before, after = native.run, native.gap, seen.gap
+    if before is None or after is None:
+        return False
+    lost = max((gap - 2 * after.by_name.get(name, 0.0) for name, gap in before.by_name.items()), default=0.0)
+    if lost <= _BLATANT:
+        return False
+    if run.suspects_coupling and (
+        before.overall - after.overall > _BLATANT * max(1.0, after.overall)
+        or _interacts(runner, run.batch, run.gradient, _BLATANT)
+    ):
+        return True
+    # A small gradient can be all rounding. The loop shows how much of that this model has.
+    loop = functools.partial(run_loop, runner, run.batch, mean=mean, penalty=run.penalty, weigh=False)
+    with _beyond_half(runner):
+        exact = loop().expected
+    return lost > 3 * max(_BLATANT, gap_between(loop().expected, exact).worst)
 
 
 def _measured_again(
@@ -111,7 +133,7 @@ def _diagnose(runner: Runner, run: Run, whole: Gradients, seen: Separability, me
         growth = None
     # A gap that neither scale nor randomness explains needs no second proof.
     proven = seen.gap is not None and repeatable and growth is None and not run.penalty.by_name
-    interacts = not proven and _interacts(runner, run.batch, whole)
+    interacts = not proven and _interacts(runner, run.batch, whole, runner.rounding / 4)
     if seen.gap and run.penalty.by_name and not interacts and growth is None and repeatable:
         return Separability(run, seen.loop, penalty_scales=True)
     return Separability(run, seen.loop, seen.alone, seen.gap, interacts, growth, uniform, repeatable)
@@ -138,7 +160,7 @@ def _growth(runner: Runner, run: Run, mean: bool) -> tuple[float | None, bool]:
     return (max(factor, 0.0) ** (1 / math.log2(3)) if copies == 3 else factor), uniform
 
 
-def _interacts(runner: Runner, batch: Batch, whole: Gradients) -> bool:
+def _interacts(runner: Runner, batch: Batch, whole: Gradients, tolerance: float) -> bool:
     """Swap the two halves of the batch for other samples, singly and together: a sum's changes add up."""
     rows, half = list(range(batch.size)), batch.size // 2
     for others in (rows[::-1], [rows[-1]] * half + [0] * (batch.size - half)):
@@ -149,6 +171,6 @@ def _interacts(runner: Runner, batch: Batch, whole: Gradients) -> bool:
         except Exception:
             # The loss accepts only some combinations of samples, so it looks at them together.
             return True
-        if gap_between(front.plus(back), whole.plus(both)).worst > runner.rounding / 4:
+        if gap_between(front.plus(back), whole.plus(both)).worst > tolerance:
             return True
     return False

@@ -56,6 +56,7 @@ class Runner:
             if saved.leaf and saved.is_dense and not saved.tensor.is_inference()
         ]
         self.weightless = any(parameter.is_meta for parameter in root.parameters())
+        self._narrowest = min((p.element_size() for p in self.parameters.values()), default=4)
         self.wide = self._is_autocast_off = False
         self.uses_torch_randomness = True
         self.uses_foreign_randomness = False
@@ -194,12 +195,15 @@ class Runner:
         return Gradients(own | {name: own.get(name, 0) - each for name, each in (less or {}).items()})
 
     @property
+    def has_half_weights(self) -> bool:
+        return self._narrowest < 4
+
+    @property
     def rounding(self) -> float:
         """The largest relative gap that rounding alone, with the odd flipped ReLU, is taken to explain."""
         if self.wide:
             return 1e-5
-        narrowest = min((p.element_size() for p in self.parameters.values()), default=4)
-        return {8: 1e-5, 4: 1e-2}.get(narrowest, 1e-1)
+        return {8: 1e-5, 4: 1e-2}.get(self._narrowest, 1e-1)
 
 
 def _widen(tensor: Tensor) -> Tensor:

@@ -97,4 +97,6 @@ def _diagnose(measured: Measured) -> tuple[str, str]:
         return "replays it with its first input alone", remedy
     if evidence and (len(evidence.args) > 1 or evidence.kwargs):
         return "replays it with its first input alone", f"{isolate}, or register a sampler for it"
+    if not measured.failure and (narrow := measured.rounds_input_to):
+        return f"replays it with its input rounded to {narrow}, which is its output's type", isolate
     return "cannot replay it one row at a time", isolate
