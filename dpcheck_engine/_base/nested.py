@@ -34,9 +34,12 @@ def children_of(value: Any) -> dict[Any, Any] | None:
 def rebuild(original: Any, parts: dict[Any, Any], *, bare: bool = False) -> Any:
     """Return a container like `original` that holds `parts`. A `bare` one lacks its other attributes."""
     kind: Any = type(original)
+    if isinstance(original, tuple) and hasattr(original, "_fields"):
+        # A named tuple's own constructor may refuse a stand-in, so it runs only to make further attributes.
+        has_more = getattr(original, "__dict__", None)
+        return kind(*parts.values()) if has_more else tuple.__new__(kind, parts.values())
     if isinstance(original, (tuple, list)):
-        # A named tuple's own constructor may take other arguments, or refuse a stand-in.
-        return getattr(kind, "_make", kind)(parts.values())
+        return kind(parts.values())
     if isinstance(original, defaultdict):
         return defaultdict(original.default_factory, parts)
     if isinstance(original, Mapping) and bare:

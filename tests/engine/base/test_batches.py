@@ -129,3 +129,25 @@ X = torch.zeros(4, 3)
 def test_what_cannot_be_split_is_named(batch, message):
     with pytest.raises((TypeError, ValueError), match=message):
         quietly(nn.Linear(3, 2), batch, lambda m, b: m.bias.sum(), 1.0)
+
+
+class SizedPair(Pair):
+    def __len__(self):
+        return len(self.x)
+
+
+class MaskedPair(Pair):
+    def __new__(cls, x, y):
+        made = super().__new__(cls, x, y)
+        made.mask = x > 0
+        return made
+
+
+@pytest.mark.parametrize("kind, path", [(SizedPair, "vectorised"), (MaskedPair, "loop")])
+def test_a_named_tuple_keeps_its_own_length_and_attributes(kind, path):
+    def loss_fn(model, batch):
+        return squash(model(batch.x * (batch.mask if kind is MaskedPair else len(batch))) + batch.y)
+
+    x, y = torch.randn(5, 3), torch.randn(5, 2)
+    samples = [kind(x[i : i + 1], y[i : i + 1]) for i in range(5)]
+    assert_matches_loop(nn.Linear(3, 2), kind(x, y), loss_fn, samples=samples, path=path)
