@@ -33,7 +33,12 @@ class Schedule(Loop):
     totals: GroupTotals
 
     def __init__(
-        self, problem: Problem, data_free: DataFree, bounds: Bounds, logs: Logs, kept_per_value: float = 0
+        self,
+        problem: Problem,
+        data_free: DataFree,
+        bounds: Bounds,
+        logs: Logs,
+        kept_per_value: float | None = None,
     ) -> None:
         super().__init__(problem, data_free, bounds, logs)
         self.totals, self._kept_per_value = GroupTotals(problem.parameters, bounds), kept_per_value
@@ -71,7 +76,11 @@ class Schedule(Loop):
         """A plain backward pass frees what this one keeps for the norms, so a large batch gets halves."""
         size, samples, parameters = batch.size, list(range(batch.size)), self.problem.parameters.values()
         much = _MUCH_ON_HOST if next(iter(parameters)).is_cpu else _MUCH_ON_DEVICE
-        kept = self._kept_per_value * values_in(batch)
+        if self._kept_per_value is None:
+            # With no trial to go by, each sample is taken to keep a gradient of every filter.
+            kept: float = size * sum(p.numel() * p.itemsize for p in parameters if p.ndim > 3)
+        else:
+            kept = self._kept_per_value * values_in(batch)
         if size > 1 and kept > much and kept > _SUM_COPIES * sum(p.numel() * p.itemsize for p in parameters):
             return [samples[size // 2 :], samples[: size // 2]]
         return [samples] if samples else []

@@ -33,7 +33,7 @@ _TRIALS = WeakIdKeyDictionary()
 
 class _Trial(NamedTuple):
     paths_agree: bool = True
-    kept_per_value: float = 0
+    kept_per_value: float | None = None
 
 
 def checked_schedule(

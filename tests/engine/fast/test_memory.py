@@ -225,3 +225,14 @@ def test_a_batch_is_halved_only_where_that_spares_memory(make_model, shape, pass
     monkeypatch.setattr(schedule, "run_together", lambda *args: sizes.append(len(args[3])) or run(*args))
     clipped_gradients(model, torch.randn(shape), lambda m, x: m(x).sum(), max_grad_norm=1.0)
     assert sizes == [2, *passes]
+
+
+def test_filters_are_halved_where_the_loss_refuses_a_synthetic_batch(monkeypatch):
+    def strict(model, x):
+        assert (x > 100).all()
+        return model(x).sum()
+
+    sizes, run = [], schedule.run_together
+    monkeypatch.setattr(schedule, "run_together", lambda *args: sizes.append(len(args[3])) or run(*args))
+    clipped_gradients(nn.Conv2d(256, 256, 3), 101 + torch.rand(30, 256, 3, 3), strict, max_grad_norm=1.0)
+    assert sizes == [15, 15]
