@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dpcheck_engine import clipped_gradients
 from tests.gpu.models import MODELS, WITH_DROPOUT, loss_in, make_batch
-from tests.support.cuda_kernels import calls_of
+from tests.support.cuda_kernels import Calls, calls_of
 from tests.support.oracle import assert_matches_loop, flat, rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Mismatch dtype between input and weight")]
@@ -56,6 +56,25 @@ def test_each_attention_backend(backend, name, device):
             pytest.skip(f"plain PyTorch has no such kernel here: {str(error)[:60]}")
         assert_matches_loop(model, batch, loss_fn, tolerance=TOLERANCES["bfloat16"])
         assert_nothing_heavy_runs_once_a_sample(model, batch, loss_fn)
+
+
+@pytest.mark.parametrize("affine", [True, False])
+def test_a_group_norm_with_more_groups_in_all_than_a_cuda_grid_holds(affine, device):
+    class Widest(Calls):
+        groups = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.native_group_norm_backward.default:
+                self.groups = max(self.groups, args[8])
+            return func(*args, **(kwargs or {}))
+
+    model = nn.Sequential(nn.Linear(3, 3), nn.GroupNorm(5000, 10_000, affine=affine)).to(
+        device, torch.float64
+    )
+    batch = torch.randn(5, 3, 10_000, 3).to(device, torch.float64)
+    with Widest() as calls:
+        assert_matches_loop(model, batch, lambda m, x: m(x[0]).sin().mean())
+    assert calls.groups == 65_000
 
 
 def test_a_clipped_sample_is_just_within_the_bound(device, precision):
