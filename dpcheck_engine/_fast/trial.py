@@ -3,8 +3,9 @@
 import copy
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 from torch.utils.weak import WeakIdKeyDictionary
@@ -25,6 +26,10 @@ from dpcheck_engine._fast.totals import GroupTotals
 
 # The paths agree to this share of the sum, which half precision needs. A wrong layout is off by far more.
 _AGREEMENT = 0.05
+# A deep network amplifies its kernels' rounding. Up to this share is excused, where a nudge shows as much.
+_MOST_ROUNDING = 0.5
+# Enough to change some roundings to TF32 or a half, and too little to matter where float32 is kept.
+_NUDGE = 2.0**-16
 # Two runs of a random loss can agree by chance, so one repeat does not show that a loss is steady.
 _REPEATS = 8
 # For each model: its trials, by loss and by what else chooses kernels.
@@ -77,7 +82,7 @@ class _Weighed(GroupTotals):
 
 
 def _try_both_paths(problem: Problem, data_free: DataFree, bounds: Bounds, batch: Batch) -> _Trial:
-    def sums(path: type[Loop], totals: Totals) -> dict[str, Tensor]:
+    def sums(path: type[Loop], totals: Totals, batch: Batch) -> dict[str, Tensor]:
         trial = copy.copy(problem)
         trial.is_synthetic = True
         trial.randomness = Randomness(problem.state.devices, problem.state.reach.generators)
@@ -86,22 +91,45 @@ def _try_both_paths(problem: Problem, data_free: DataFree, bounds: Bounds, batch
         samples.run(batch)
         return totals.sums()
 
-    def by_loop() -> dict[str, Tensor]:
-        return sums(Loop, _Sketches(problem.parameters, bounds))
+    def by_loop(batch: Batch) -> dict[str, Tensor]:
+        return sums(Loop, _Sketches(problem.parameters, bounds), batch)
 
-    def agree(one: dict[str, Tensor], other: dict[str, Tensor]) -> bool:
-        gaps = (one.get(name, 0) - other.get(name, 0) for name in one.keys() | other.keys())
-        gap, size = (math.hypot(*map(vector_norm, each)) for each in (gaps, one.values()))
-        return gap <= _AGREEMENT * size + 1e-5 * min(1, bounds.sensitivity)
+    def gap_to(other: dict[str, Tensor]) -> float:
+        gaps = (alone.get(name, 0) - other.get(name, 0) for name in alone.keys() | other.keys())
+        return math.hypot(*map(vector_norm, gaps))
+
+    def is_rounding(gap: float) -> bool:
+        try:
+            return gap <= _MOST_ROUNDING * size and gap <= 2 * gap_to(by_loop(_nudged(batch)))
+        except Exception:
+            # The loss refuses the nudged values, so nothing excuses the gap.
+            return False
 
     try:
-        alone = by_loop()
+        alone = by_loop(batch)
     except Exception:
         # A loss may reject made-up values, and then nothing can be compared. Its own faults show on records.
         return _Trial()
+    size = math.hypot(*map(vector_norm, alone.values()))
+    allowed = _AGREEMENT * size + 1e-5 * min(1, bounds.sensitivity)
     weighed = _Weighed(problem.parameters, bounds)
+    gap = gap_to(sums(Schedule, weighed, batch))
     # A loss that differs from itself, as with `torch.seed()`, says nothing of the paths.
-    agrees = agree(alone, sums(Schedule, weighed)) or not all(
-        agree(alone, by_loop()) for _ in range(_REPEATS)
+    agrees = (
+        gap <= allowed
+        or is_rounding(gap)
+        or not all(gap_to(by_loop(batch)) <= allowed for _ in range(_REPEATS))
     )
     return _Trial(agrees, weighed.kept / max(1, values_in(batch)))
+
+
+def _nudged(batch: Batch) -> Batch:
+    """Move each value by a rounding error, except whole numbers, which may be labels or masks."""
+
+    def nudge(value: Any) -> Any:
+        if not isinstance(value, Tensor) or not value.is_floating_point():
+            return value
+        moved = value * (1 + max(_NUDGE, torch.finfo(value.dtype).eps))
+        return value.where(value == value.round(), moved)
+
+    return Batch(batch.build(nudge(value) for _, value in batch.fields))

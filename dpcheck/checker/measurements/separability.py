@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from dpcheck.checker.analysis.runs import Run
@@ -14,6 +15,8 @@ from dpcheck.tracing.batches import Batch
 
 # Below this, float32 has shown that nothing is wrong. Above the second, it has shown that something is.
 _CLEAR, _BLATANT = 5e-4, 0.1
+
+Precision = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -47,21 +50,12 @@ class Separability:
 
 def measure_separability(runner: Runner, run: Run, *, mean: bool, weigh: bool) -> Separability:
     native = Separability(run, *_against_loop(runner, run, run.gradient, mean, weigh=weigh))
-    if run.casts_to_half or runner.has_half_weights:
-        # Half precision's rounding would pass for a fault. Not every model runs with more bits.
-        with contextlib.suppress(Exception):
-            with _beyond_half(runner):
-                whole, seen = _measured_again(runner, native, mean)
-                wide = seen and _settle(runner, whole, seen, mean)
-            if seen and _has_lost_a_fault(runner, native, seen, mean):
-                return _diagnose(runner, run, run.gradient, native, mean)
-            if wide:
-                return wide
+    if run.casts_to_half and not runner.has_half_weights:
+        # Autocast's rounding would pass for a fault.
+        found = _with_more_bits(runner, run.gradient, native, mean, runner.without_autocast)
+        if found is not None:
+            return found
     return _settle(runner, run.gradient, native, mean)
-
-
-def _beyond_half(runner: Runner) -> contextlib.AbstractContextManager[None]:
-    return runner.in_float64() if runner.has_half_weights else runner.without_autocast()
 
 
 def _settle(runner: Runner, whole: Gradients, native: Separability, mean: bool) -> Separability:
@@ -69,37 +63,60 @@ def _settle(runner: Runner, whole: Gradients, native: Separability, mean: bool) 
     run, gap, suspected = native.run, native.gap, native.run.coupling.is_suspect
     if gap is not None and gap.worst < _CLEAR and not suspected:
         return Separability(run, native.loop)
-    if gap is None or gap.worst > max(_BLATANT, 3 * runner.rounding):
+    if gap is None or (gap.worst > _BLATANT and not runner.has_half_weights):
         found = _diagnose(runner, run, whole, native, mean)
-        if found.coupled or not suspected:
+        # A deep network can make a blatant gap of TF32's rounding alone, so the graph must agree.
+        if found.coupled == suspected or (found.coupled and gap is None):
             return found
-    if runner.rounding > 1e-5:
-        # Not every model runs in float64. Its own precision then decides, with a wider tolerance.
-        with contextlib.suppress(Exception), runner.in_float64():
-            wide, seen = _measured_again(runner, native, mean)
-            if seen is not None:
-                return _diagnose(runner, run, wide, seen, mean)
+    if runner.rounding > 1e-5 and (wide := _with_more_bits(runner, whole, native, mean, runner.in_float64)):
+        return wide
     return _diagnose(runner, run, whole, native, mean)
 
 
-def _has_lost_a_fault(runner: Runner, native: Separability, seen: Separability, mean: bool) -> bool:
-    """A model may go wrong in half precision alone, as where a value underflows beside another sample's."""
-    run, before, after = native.run, native.gap, seen.gap
-    if before is None or after is None:
-        return False
-    lost = max((gap - 2 * after.by_name.get(name, 0.0) for name, gap in before.by_name.items()), default=0.0)
-    if lost <= _BLATANT:
-        return False
-    if run.suspects_coupling and (
-        before.overall - after.overall > _BLATANT * max(1.0, after.overall)
-        or _interacts(runner, run.batch, run.gradient, _BLATANT)
-    ):
-        return True
-    # A small gradient can be all rounding. The loop shows how much of that this model has.
+def _with_more_bits(
+    runner: Runner, whole: Gradients, native: Separability, mean: bool, widened: Precision
+) -> Separability | None:
+    """Judge again, or return None for a model that runs only in its own precision."""
+    with contextlib.suppress(Exception):
+        with widened():
+            wide, seen = _measured_again(runner, native, mean)
+            if seen is None:
+                return None
+            found = (
+                _diagnose(runner, native.run, wide, seen, mean)
+                if runner.wide
+                else _settle(runner, wide, seen, mean)
+            )
+        if (lost := _lost(native, seen)) > _BLATANT and (
+            _mixes(runner, whole, native, seen)
+            or lost > 3 * max(_BLATANT, _drift(runner, native.run, mean, widened))
+        ):
+            return _diagnose(runner, native.run, whole, native, mean)
+        return found
+    return None
+
+
+def _lost(native: Separability, seen: Separability) -> float:
+    """Return the largest gap that more bits remove, as where a value underflows beside another sample's."""
+    if native.gap is None or seen.gap is None:
+        return 0.0
+    after = seen.gap.by_name
+    return max((gap - 2 * after.get(name, 0.0) for name, gap in native.gap.by_name.items()), default=0.0)
+
+
+def _mixes(runner: Runner, whole: Gradients, native: Separability, seen: Separability) -> bool:
+    before, after = (each.gap.overall if each.gap else 0.0 for each in (native, seen))
+    return native.run.suspects_coupling and (
+        before - after > _BLATANT * max(1.0, after) or _interacts(runner, native.run.batch, whole, _BLATANT)
+    )
+
+
+def _drift(runner: Runner, run: Run, mean: bool, widened: Precision) -> float:
+    """Measure how far rounding moves this model's gradients, on the loop, where no sample meets another."""
     loop = functools.partial(run_loop, runner, run.batch, mean=mean, penalty=run.penalty, weigh=False)
-    with _beyond_half(runner):
+    with widened():
         exact = loop().expected
-    return lost > 3 * max(_BLATANT, gap_between(loop().expected, exact).worst)
+    return gap_between(loop().expected, exact).worst
 
 
 def _measured_again(
