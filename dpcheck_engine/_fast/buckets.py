@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
+from torch.overrides import TorchFunctionMode
 
 from dpcheck_engine._base import internals
 from dpcheck_engine._base.batch import Batch, joined
@@ -34,6 +35,8 @@ _SMALL_BATCH, _MINOR_LENGTHS = 128, (16, 48)
 _SHORT, _INTERVAL = 128, 16
 # A real record's rounding can flip a ReLU, so it gets this many times the allowance.
 _CLEARLY = 10
+# For a loss. A gradient gets ten times as much: float32's rounding moves pretrained BERT's by up to 3e-4.
+_ROUNDING = 1e-4
 
 # Values, and the rounding to allow in them.
 _Trial = tuple[Tensor, float]
@@ -122,17 +125,20 @@ def _next_length(length: int, targets: Iterable[int] = LENGTHS) -> int:
 def _trial(problem: Problem, batch: Batch, *, whole: bool = False, negated: bool = False) -> _Trial | None:
     """Return the first row's loss, or the sketch of its `whole` gradient. None where that shows nothing."""
     device = next(iter(problem.parameters.values())).device
-    # The model need not accept this length, or made-up values.
-    with problem.isolated(), contextlib.suppress(Exception):
-        fields = Batch(batch.on(device)).sample(0)
-        taint, steady = Taint(problem.state, problem.randomness, fields, synthetic=True), _Steady(negated)
-        taint.following = False
-        with problem.randomness.of_template(0), internals.exact_products(), steady, taint, Terms(taint):
-            loss = problem.loss(batch.build(fields))
-            found = gradients([(loss, torch.ones_like(loss))], problem.parameters) if whole else {}
-        parts = [sketch(each.to_dense()).real.flatten().cpu() for each in found.values()]
-        values = torch.cat(parts or [loss.detach().reshape(1).cpu()]).double()
-        return (values, steady.rounding * (10 if whole else 1)) if 0 < values.norm() < math.inf else None
+    # Autocast's rounding changes with the length, by more than a leak through padding may. Not every model
+    # runs without it, and none need accept this length, or made-up values.
+    for precision in (_NoAutocast(), contextlib.nullcontext()):
+        with problem.isolated(), contextlib.suppress(Exception):
+            fields = Batch(batch.on(device)).sample(0)
+            taint = Taint(problem.state, problem.randomness, fields, synthetic=True)
+            taint.following, steady = False, _Steady(negated)
+            seeded = problem.randomness.of_template(0)
+            with seeded, internals.exact_products(), precision, steady, taint, Terms(taint):
+                loss = problem.loss(batch.build(fields))
+                found = gradients([(loss, torch.ones_like(loss))], problem.parameters) if whole else {}
+            parts = [sketch(each.to_dense()).real.flatten().cpu() for each in found.values()]
+            values = torch.cat(parts or [loss.detach().reshape(1).cpu()]).double()
+            return (values, steady.rounding * (10 if whole else 1)) if 0 < values.norm() < math.inf else None
     return None
 
 
@@ -142,12 +148,20 @@ def _agree(one: _Trial | None, other: _Trial | None) -> bool:
     return bool(vector_norm(one[0] - other[0]) < max(one[1], other[1]) * vector_norm(one[0]))
 
 
+class _NoAutocast(TorchFunctionMode):
+    """Switches it off for each call, since the loss may switch it on at any point."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with internals.no_autocast():
+            return func(*args, **kwargs or {})
+
+
 class _Steady(internals.DispatchMode):
     """Dropout keeps every value, as its mask would follow the shape. Notes whether floats are narrow."""
 
     def __init__(self, negates_embeddings: bool) -> None:
         super().__init__()
-        self._negates_embeddings, self.rounding = negates_embeddings, 1e-5
+        self._negates_embeddings, self.rounding = negates_embeddings, _ROUNDING
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is aten.bernoulli_.float:

@@ -240,3 +240,43 @@ def test_a_model_that_fools_the_trial_is_bounded_whichever_record_is_removed():
 
     moves = [(total(data) - total(data[:i] + data[i + 1 :])).norm() / 0.01 for i in range(len(data))]
     assert 0.99 < max(moves) < 1.001
+
+
+def under_autocast(model, batch):
+    with torch.autocast("cpu", torch.bfloat16):
+        return loss(model, batch)
+
+
+def passes_of_a_step(model, loss_fn, passes):
+    training = build(model, records(), loss_fn, collate_fn=collator())
+    training.step()
+    passes.clear()
+    training.step()
+    return sorted(passes)
+
+
+def test_autocast_s_rounding_does_not_hide_the_mask(passes):
+    def rounded_by_length(hidden, mask, ids):
+        """Exact sums would not change with the length."""
+        offset = ids.shape[1] / 2
+        return F.linear(masked(hidden, mask, ids) + offset, torch.eye(4)).float() - offset
+
+    assert passes_of_a_step(Text(rounded_by_length), under_autocast, passes) == [(4, 64), (8, 32)]
+
+
+def test_nor_does_it_hide_a_faint_leak_through_padding(passes):
+    model = Text(lambda hidden, mask, ids: masked(hidden, mask, ids) + 0.002 * hidden.mean(1))
+    assert passes_of_a_step(model, under_autocast, passes) == [(1, n) for n in LENGTHS]
+
+
+def test_a_model_that_needs_autocast_is_padded_too(passes):
+    model = Text(lambda *args: masked(*args).bfloat16())
+    assert passes_of_a_step(model, under_autocast, passes) == [(4, 64), (8, 32)]
+
+
+def test_as_much_rounding_as_a_pretrained_model_has_does_not_hide_the_mask(passes):
+    def rounded_by_length(hidden, mask, ids):
+        offset = 200.0 * ids.shape[1]
+        return masked(hidden, mask, ids) + offset - offset
+
+    assert passes_of_a_step(Text(rounded_by_length), loss, passes) == [(4, 64), (8, 32)]
