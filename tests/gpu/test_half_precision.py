@@ -60,8 +60,12 @@ def test_samples_that_mix_are_found(mix, device):
     [lambda h: h / len(h), lambda h: h + torch.arange(len(h))[:, None].to(h)],
     ids=["the batch's size", "the row's place"],
 )
-def test_a_fault_of_half_precision_that_the_graph_does_not_show_is_found(fault, device):
-    assert errors(mlp(lambda h: h if h.dtype is torch.float32 else fault(h)), mean_loss, device) == {"DP202"}
+@pytest.mark.parametrize("noise", [0, 1])
+def test_a_fault_of_half_precision_that_the_graph_does_not_show_is_found(fault, noise, device):
+    def between(h):
+        return (h if h.dtype is torch.float32 else fault(h)) + noise * torch.randn_like(h)
+
+    assert errors(mlp(between), mean_loss, device) == {"DP202"}
 
 
 def with_small_branch(branch):

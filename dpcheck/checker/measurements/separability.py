@@ -1,13 +1,12 @@
 """Is the batch's gradient the declared reduction of its samples' own? If not, in what way?"""
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from dpcheck.checker.analysis.runs import Run
-from dpcheck.checker.measurements.one_sample_loop import LoopGradients, run_loop
+from dpcheck.checker.measurements.one_sample_loop import LoopGradients, clipped_sum, run_loop
 from dpcheck.checker.running.failures import Failure
 from dpcheck.checker.running.gradients import Gap, Gradients, gap_between
 from dpcheck.checker.running.runner import Runner
@@ -89,7 +88,7 @@ def _with_more_bits(
             )
         if (lost := _lost(native, seen)) > _BLATANT and (
             _mixes(runner, whole, native, seen)
-            or lost > 3 * max(_BLATANT, _drift(runner, native.run, mean, widened))
+            or lost > 3 * max(_BLATANT, _drift(runner, native.run.batch, widened))
         ):
             return _diagnose(runner, native.run, whole, native, mean)
         return found
@@ -111,12 +110,11 @@ def _mixes(runner: Runner, whole: Gradients, native: Separability, seen: Separab
     )
 
 
-def _drift(runner: Runner, run: Run, mean: bool, widened: Precision) -> float:
-    """Measure how far rounding moves this model's gradients, on the loop, where no sample meets another."""
-    loop = functools.partial(run_loop, runner, run.batch, mean=mean, penalty=run.penalty, weigh=False)
+def _drift(runner: Runner, batch: Batch, widened: Precision) -> float:
+    """Measure how far rounding moves this model's gradients, where no sample meets another or chance."""
     with widened():
-        exact = loop().expected
-    return gap_between(loop().expected, exact).worst
+        exact, _ = clipped_sum(runner, batch, math.inf, {})
+    return gap_between(clipped_sum(runner, batch, math.inf, {})[0], exact).worst
 
 
 def _measured_again(
