@@ -38,8 +38,12 @@ _CLEARLY = 10
 # For a loss. A gradient gets ten times as much: float32's rounding moves pretrained BERT's by up to 3e-4.
 _ROUNDING = 1e-4
 
-# Values, and the rounding to allow in them.
-_Trial = tuple[Tensor, float]
+# Under autocast, pretrained RoBERTa's gradient moves by a tenth. The pass without it shows what is fainter.
+_AUTOCAST_ROUNDING = 0.025
+_MOST_FOR_A_RECORD = 0.4
+
+# For each precision: values, and the rounding to allow in them.
+_Trial = list[tuple[Tensor, float]]
 
 
 class Buckets:
@@ -109,7 +113,8 @@ class Buckets:
     def _warn_if_changed(self, problem: Problem, batch: Batch, longer: Batch) -> None:
         """This reads a record, so it must not decide whether the others are padded."""
         own, padded = (_trial(problem, each, whole=True) for each in (batch, longer))
-        if own and not _agree((own[0], _CLEARLY * own[1]), padded):
+        lenient = [(values, min(_CLEARLY * rounding, _MOST_FOR_A_RECORD)) for values, rounding in own]
+        if own and not _agree(lenient, padded):
             self._has_warned = True
             warn(
                 "padding changes a record's gradient, though it changed no made-up record's, so records are "
@@ -122,36 +127,50 @@ def _next_length(length: int, targets: Iterable[int] = LENGTHS) -> int:
     return next((each for each in targets if each >= length), length)
 
 
-def _trial(problem: Problem, batch: Batch, *, whole: bool = False, negated: bool = False) -> _Trial | None:
-    """Return the first row's loss, or the sketch of its `whole` gradient. None where that shows nothing."""
+def _trial(problem: Problem, batch: Batch, *, whole: bool = False, negated: bool = False) -> _Trial:
+    """Return the first row's loss, or the sketch of its `whole` gradient. Empty where that shows nothing."""
     device = next(iter(problem.parameters.values())).device
-    # Autocast's rounding changes with the length, by more than a leak through padding may. Not every model
-    # runs without it, and none need accept this length, or made-up values.
-    for precision in (_NoAutocast(), contextlib.nullcontext()):
+
+    def run(precision: Any, rounding: float) -> _Trial:
+        # The model need not accept this length, or made-up values.
         with problem.isolated(), contextlib.suppress(Exception):
             fields = Batch(batch.on(device)).sample(0)
             taint = Taint(problem.state, problem.randomness, fields, synthetic=True)
-            taint.following, steady = False, _Steady(negated)
+            taint.following, steady = False, _Steady(negated, rounding)
             seeded = problem.randomness.of_template(0)
             with seeded, internals.exact_products(), precision, steady, taint, Terms(taint):
                 loss = problem.loss(batch.build(fields))
                 found = gradients([(loss, torch.ones_like(loss))], problem.parameters) if whole else {}
             parts = [sketch(each.to_dense()).real.flatten().cpu() for each in found.values()]
             values = torch.cat(parts or [loss.detach().reshape(1).cpu()]).double()
-            return (values, steady.rounding * (10 if whole else 1)) if 0 < values.norm() < math.inf else None
-    return None
+            return [(values, steady.rounding * (10 if whole else 1))] if 0 < values.norm() < math.inf else []
+        return []
+
+    # Autocast's rounding can hide a leak through padding, and its dtype can choose other code. So both count.
+    without = _NoAutocast(device)
+    exact = run(without, _ROUNDING)
+    if not without.was_on:
+        return exact
+    real = run(contextlib.nullcontext(), _AUTOCAST_ROUNDING if exact else _ROUNDING)
+    return real and exact + real
 
 
-def _agree(one: _Trial | None, other: _Trial | None) -> bool:
-    if one is None or other is None or one[0].shape != other[0].shape:
-        return False
-    return bool(vector_norm(one[0] - other[0]) < max(one[1], other[1]) * vector_norm(one[0]))
+def _agree(one: _Trial, other: _Trial) -> bool:
+    return len(one) == len(other) > 0 and all(
+        a.shape == b.shape and vector_norm(a - b) < max(first, second) * vector_norm(a)
+        for (a, first), (b, second) in zip(one, other, strict=True)
+    )
 
 
 class _NoAutocast(TorchFunctionMode):
     """Switches it off for each call, since the loss may switch it on at any point."""
 
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._kind, self.was_on = device.type, False
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.was_on |= torch.is_autocast_enabled(self._kind)
         with internals.no_autocast():
             return func(*args, **kwargs or {})
 
@@ -159,9 +178,9 @@ class _NoAutocast(TorchFunctionMode):
 class _Steady(internals.DispatchMode):
     """Dropout keeps every value, as its mask would follow the shape. Notes whether floats are narrow."""
 
-    def __init__(self, negates_embeddings: bool) -> None:
+    def __init__(self, negates_embeddings: bool, rounding: float) -> None:
         super().__init__()
-        self._negates_embeddings, self.rounding = negates_embeddings, _ROUNDING
+        self._negates_embeddings, self.rounding = negates_embeddings, rounding
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is aten.bernoulli_.float:
@@ -171,5 +190,5 @@ class _Steady(internals.DispatchMode):
         result = func(*args, **kwargs or {})
         for tensor in tensors_in(result):
             if tensor.dtype in (torch.float16, torch.bfloat16):
-                self.rounding = torch.finfo(torch.bfloat16).eps / 2
+                self.rounding = max(self.rounding, torch.finfo(torch.bfloat16).eps / 2)
         return -result if self._negates_embeddings and func is aten.embedding.default else result

@@ -280,3 +280,11 @@ def test_as_much_rounding_as_a_pretrained_model_has_does_not_hide_the_mask(passe
         return masked(hidden, mask, ids) + offset - offset
 
     assert passes_of_a_step(Text(rounded_by_length), loss, passes) == [(4, 64), (8, 32)]
+
+
+def test_a_mask_that_is_dropped_only_under_autocast_is_noticed(passes):
+    def pool(hidden, mask, ids):
+        hidden = F.linear(hidden, torch.eye(4))
+        return masked(hidden, mask, ids) if hidden.dtype is torch.float32 else hidden.sum(1)
+
+    assert passes_of_a_step(Text(pool), under_autocast, passes) == [(1, n) for n in LENGTHS]
