@@ -12,7 +12,7 @@ from dpcheck.checker.running.gradients import Gap, Gradients, gap_between
 from dpcheck.checker.running.runner import Runner
 from dpcheck.tracing.batches import Batch
 
-# Below this, float32 has shown that nothing is wrong. Above the second, it has shown that something is.
+# Below this, float32 has shown that nothing is wrong. Above the second, a gap needs explaining.
 _CLEAR, _BLATANT = 5e-4, 0.1
 
 Precision = Callable[[], contextlib.AbstractContextManager[None]]
@@ -76,21 +76,22 @@ def _with_more_bits(
     runner: Runner, whole: Gradients, native: Separability, mean: bool, widened: Precision
 ) -> Separability | None:
     """Judge again, or return None for a model that runs only in its own precision."""
+    run = native.run
     with contextlib.suppress(Exception):
         with widened():
-            wide, seen = _measured_again(runner, native, mean)
-            if seen is None:
+            wide = runner.gradient(run.batch)
+            _, _, gap = _against_loop(runner, run, wide, mean, weigh=False)
+            if (gap is None) != (native.gap is None):
                 return None
+            seen = replace(native, gap=gap)
             found = (
-                _diagnose(runner, native.run, wide, seen, mean)
-                if runner.wide
-                else _settle(runner, wide, seen, mean)
+                _diagnose(runner, run, wide, seen, mean) if runner.wide else _settle(runner, wide, seen, mean)
             )
         if (lost := _lost(native, seen)) > _BLATANT and (
             _mixes(runner, whole, native, seen)
-            or lost > 3 * max(_BLATANT, _drift(runner, native.run.batch, widened))
+            or lost > 3 * max(_BLATANT, _drift(runner, run.batch, widened))
         ):
-            return _diagnose(runner, native.run, whole, native, mean)
+            return _diagnose(runner, run, whole, native, mean)
         return found
     return None
 
@@ -115,15 +116,6 @@ def _drift(runner: Runner, batch: Batch, widened: Precision) -> float:
     with widened():
         exact, _ = clipped_sum(runner, batch, math.inf, {})
     return gap_between(clipped_sum(runner, batch, math.inf, {})[0], exact).worst
-
-
-def _measured_again(
-    runner: Runner, native: Separability, mean: bool
-) -> tuple[Gradients, Separability | None]:
-    """Return the batch's gradient in the present precision, and the gap if the loop ends as it did."""
-    whole = runner.gradient(native.run.batch)
-    _, _, gap = _against_loop(runner, native.run, whole, mean, weigh=False)
-    return whole, replace(native, gap=gap) if (gap is None) == (native.gap is None) else None
 
 
 def _against_loop(
