@@ -1,6 +1,5 @@
 """The one source of secret random bits: AES-256 in counter mode, keyed by the operating system."""
 
-import functools
 import hashlib
 import os
 from dataclasses import dataclass
@@ -9,8 +8,7 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
 
-_BLOCK = 16
-_ZEROS = 1 << 16
+from dpcheck_engine._base.cipher import Expander
 
 
 @dataclass(frozen=True)
@@ -30,8 +28,8 @@ class Stream:
     """The keystream of one key. Each key makes one stream, so the counter may start at zero."""
 
     def __init__(self, key: bytes) -> None:
-        self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(_BLOCK))).encryptor()
-        self._buffer = bytearray()
+        self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+        self._expander = Expander()
 
     def read(self, count: int) -> bytes:
         return self._cipher.update(bytes(count))
@@ -41,18 +39,7 @@ class Stream:
 
     def integers(self, count: int, dtype: torch.dtype) -> Tensor:
         """Return `count` uniform values of an integer dtype, in memory that the next call overwrites."""
-        size = count * dtype.itemsize
-        if len(self._buffer) < size + _BLOCK:
-            self._buffer = bytearray(size + _BLOCK)
-        view = memoryview(self._buffer)
-        for start in range(0, size, _ZEROS):
-            self._cipher.update_into(_zeros()[: size - start], view[start:])
-        return torch.frombuffer(self._buffer, dtype=dtype, count=count)
+        return self._expander.integers(self.read(32), count, dtype)
 
     def generator(self, device: torch.device) -> torch.Generator:
         return torch.Generator(device).manual_seed(self.integer(64))
-
-
-@functools.cache
-def _zeros() -> memoryview:
-    return memoryview(bytes(_ZEROS))

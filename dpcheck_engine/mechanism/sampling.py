@@ -19,7 +19,7 @@ def poisson_sample(stream: Stream, candidates: range, batch_size: int, dataset_s
     for start in range(0, len(candidates), _CHUNK):
         chunk = candidates[start : start + _CHUNK]
         digit, remainder = divmod(batch_size * 256, dataset_size)
-        drawn = stream.integers(len(chunk), torch.uint8)
+        drawn = _digits(stream, len(chunk))
         open_ = (drawn <= digit).nonzero().flatten()
         drawn = drawn[open_]
         while True:
@@ -28,5 +28,9 @@ def poisson_sample(stream: Stream, candidates: range, batch_size: int, dataset_s
             if not len(open_):
                 break
             digit, remainder = divmod(remainder * 256, dataset_size)
-            drawn = stream.integers(len(open_), torch.uint8)
+            drawn = _digits(stream, len(open_))
     return sorted(taken)
+
+
+def _digits(stream: Stream, count: int) -> torch.Tensor:
+    return torch.frombuffer(bytearray(stream.read(count)), dtype=torch.uint8)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from dpcheck_engine._core import randomness
 from dpcheck_engine._core.bounds import parse_bounds
 from dpcheck_engine._fast import totals
 from dpcheck_engine._penalty.search import Search
@@ -188,3 +189,29 @@ def test_dropout_keeps_the_share_that_plain_pytorch_does(run, rate):
     kept = run(torch.nn.Linear(1, 1), torch.ones(8, 50_000), loss).extras.double()
     assert float(kept.mean()) == pytest.approx(1 - rate, abs=4 * (rate * (1 - rate) / 400_000) ** 0.5)
     assert (torch.corrcoef(kept) - torch.eye(8)).abs().max() < 0.03
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.uint8])
+@pytest.mark.parametrize("rate", [0, 1e-12, 0.25, 1 - 1e-12, 1])
+def test_a_mask_of_any_dtype_and_rate(run, dtype, rate):
+    def loss(model, x):
+        return model(x).sum(), torch.empty(1, 200, 100, dtype=dtype).mT.bernoulli_(rate)
+
+    masks = run(torch.nn.Linear(1, 1), torch.ones(4, 1), loss).extras
+    assert set(masks.unique().tolist()) <= {0, 1}
+    assert float(masks.double().mean()) == pytest.approx(rate, abs=0.007 if rate == 0.25 else 1e-9)
+
+
+def test_masks_differ_between_blocks_of_samples_and_between_layers(run, monkeypatch):
+    monkeypatch.setattr(randomness, "_CIPHER_BLOCK", 3 * 64)
+
+    def loss(model, x):
+        return model(x).sum(), torch.stack([F.dropout(x), F.dropout(x)], 1)
+
+    masks = run(torch.nn.Linear(64, 1), torch.ones(8, 64), loss).extras
+    assert len(masks.flatten(0, 1).unique(dim=0)) == 16
+
+
+def test_a_rate_out_of_range_is_refused(run):
+    with pytest.raises(RuntimeError, match=r"p to be in \[0, 1\]"):
+        run(torch.nn.Linear(1, 1), torch.ones(4, 1), lambda m, x: m(x.bernoulli_(1.5)).sum())

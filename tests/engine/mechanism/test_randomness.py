@@ -27,10 +27,16 @@ def distance_from_normal(values):
 def test_the_stream_is_aes_256_of_a_counter():
     # AES-256 of the zero block under the zero key, from NIST's known answers.
     assert stream().read(16).hex() == "dc95c078a2408989ad48a21492842087"
-    whole, parts = stream().read(300_000), stream()
-    assert [*parts.integers(7, torch.uint8).tolist(), *parts.integers(299_993, torch.uint8).tolist()] == [
-        *whole
-    ]
+    parts = stream()
+    assert parts.read(7) + parts.read(299_993) == stream().read(300_000)
+
+
+def test_integers_are_the_stream_of_a_key_that_serves_once():
+    source, keys = stream(), stream()
+    for count in (7, 300_000, 7):
+        # GCM keeps the first two values of the counter for its tag.
+        wanted = Stream(keys.read(32)).read(32 + count)[32:]
+        assert bytes(source.integers(count, torch.uint8).tolist()) == wanted
 
 
 def test_keys_repeat_only_for_the_same_seed_rank_purpose_and_step():
