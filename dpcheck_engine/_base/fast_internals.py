@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -24,10 +24,10 @@ _AUTOGRAD = DispatchKeySet(DispatchKey.AutogradFunctionality).add(DispatchKey.AD
 _AUTOGRAD_AND_MODES = _AUTOGRAD.add(DispatchKey.Python).add(DispatchKey.PythonTLSSnapshot)
 
 
-def onednn_is_exact() -> bool:
+def onednn_is_exact(kernels: Literal["matmul", "conv"] = "matmul") -> bool:
     """Tell whether oneDNN is switched on, and computes float32 products in float32."""
     backend: Any = torch.backends.mkldnn
-    return backend.enabled and products_are_exact(backend)
+    return backend.enabled and products_are_exact(backend, kernels)
 
 
 def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -201,9 +201,9 @@ def gradient_hooks(tensors: Iterable[Tensor]) -> list[dict[int, Any]]:
         return [each for t in tensors for each in (t._backward_hooks, t._post_accumulate_grad_hooks) if each]
 
 
-def products_are_exact(backend: Any) -> bool:
+def products_are_exact(backend: Any, kernels: str = "matmul") -> bool:
     """Tell whether `torch.backends.cuda` or `.mkldnn` computes float32 products in float32."""
-    own = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
+    own = getattr(getattr(backend, kernels, None), "fp32_precision", None)
     # Before torch 2.9 there is one setting for all backends.
     return own in ("none", "ieee") if own else torch.get_float32_matmul_precision() == "highest"
 

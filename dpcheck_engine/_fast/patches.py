@@ -12,10 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dpcheck_engine._base import fast_internals
+from dpcheck_engine._base.internals import aten
 from dpcheck_engine._fast.parts import Product
-
-# An image's rows are copied at full speed from this length on.
-_LONG_ROW = 16
 
 
 def margins(padding: tuple[int, ...]) -> list[int]:
@@ -70,7 +69,9 @@ class Patches(Product):
         return self._left(), self._copied(windows).view(len(windows), *self.sizes[::2])
 
     def dense(self) -> Tensor:
-        if self.grad.shape[-1] >= min(_LONG_ROW, self.input.shape[2]) or math.prod(self.kernel) == 1:
+        # Each layout is copied in runs: of a row's pixels, or of a window's.
+        has_longer_runs = self.stride[-1] == 1 and self.grad.shape[-1] > self.input.shape[2] * self.kernel[-1]
+        if has_longer_runs or math.prod(self.kernel) == 1:
             return super().dense().unflatten(2, (-1, *self.kernel))
         return self._channels_first(self.multiplied_out(Patches.gram_factors))
 
@@ -89,11 +90,26 @@ class Patches(Product):
         return left @ left.mT, windows.view(-1, positions, positions)
 
     def add_weighted(self, weights: Tensor, total: Tensor, *, overwrite: bool) -> None:
-        # With the longer side first, MKL shares the product out better.
-        _, height, width = self.sizes
-        matrix = total.new_empty(width, height).T
-        self.add_products(Patches.gram_factors, weights, matrix, overwrite=True)
-        (total.copy_ if overwrite else total.add_)(self._channels_first(matrix))
+        if self._suits_convolution(weights.dtype):
+            grad = self.grad * weights.view(-1, *[1] * (self.grad.ndim - 1))
+            sides = grad.flatten(0, 1), self.input.flatten(0, 1).to(grad.dtype)
+            geometry = self.stride, self.padding, self.dilation, False, [0] * len(self.kernel), 1
+            found = aten.convolution_backward(*sides, total, None, *geometry, [False, True, False])[1]
+        else:
+            # With the longer side first, MKL shares the product out better.
+            _, height, width = self.sizes
+            matrix = total.new_empty(width, height).T
+            self.add_products(Patches.gram_factors, weights, matrix, overwrite=True)
+            found = self._channels_first(matrix)
+        (total.copy_ if overwrite else total.add_)(found)
+
+    def _suits_convolution(self, dtype: torch.dtype) -> bool:
+        """oneDNN's kernel unfolds nothing. A GPU's may take a route that rounds more than the norms allow."""
+        axes = zip(self.input.shape[3:], self.kernel, self.stride, self.padding, self.dilation, strict=True)
+        room = tuple((size + 2 * pad - gap * (k - 1) - 1) // step + 1 for size, k, step, pad, gap in axes)
+        # A transposed convolution's `output_padding` can leave room for more windows than it has.
+        fits = room == self.grad.shape[3:]
+        return fits and self.grad.is_cpu and dtype is torch.float32 and fast_internals.onednn_is_exact("conv")
 
     def _channels_first(self, matrices: Tensor) -> Tensor:
         """View products of `gram_factors` with the weight's own axes."""
