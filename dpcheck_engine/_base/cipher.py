@@ -11,7 +11,7 @@ _ZEROS = 1 << 16
 
 
 class Expander:
-    """AES-256 in counter mode, by way of GCM, which OpenSSL runs up to twice as fast. The tag is unused."""
+    """AES-256 in counter mode."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
@@ -21,10 +21,17 @@ class Expander:
         size = count * dtype.itemsize
         if len(self._buffer) < size + _BLOCK:
             self._buffer = bytearray(size + _BLOCK)
-        cipher, view = Cipher(algorithms.AES(key), modes.GCM(bytes(12))).encryptor(), memoryview(self._buffer)
+        cipher, view = Cipher(algorithms.AES(key), _counter_mode()).encryptor(), memoryview(self._buffer)
         for start in range(0, size, _ZEROS):
             cipher.update_into(_zeros()[: size - start], view[start:])
         return torch.frombuffer(self._buffer, dtype=dtype, count=count)
+
+
+def _counter_mode() -> modes.Mode:
+    """Both give the same bits. With AVX-512, OpenSSL runs GCM twice as fast, and without it half as fast."""
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        return modes.GCM(bytes(12))
+    return modes.CTR((2).to_bytes(_BLOCK))  # GCM keeps the counter's first two values for its tag.
 
 
 @functools.cache

@@ -31,7 +31,9 @@ def test_the_stream_is_aes_256_of_a_counter():
     assert parts.read(7) + parts.read(299_993) == stream().read(300_000)
 
 
-def test_integers_are_the_stream_of_a_key_that_serves_once():
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+def test_integers_are_the_stream_of_a_key_that_serves_once_on_any_processor(monkeypatch, capability):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     source, keys = stream(), stream()
     for count in (7, 300_000, 7):
         # GCM keeps the first two values of the counter for its tag.
