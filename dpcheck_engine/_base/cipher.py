@@ -27,7 +27,7 @@ class Expander:
         return torch.frombuffer(self._buffer, dtype=dtype, count=count)
 
 
-def _counter_mode() -> modes.Mode:
+def _counter_mode() -> modes.GCM | modes.CTR:
     """Both give the same bits. With AVX-512, OpenSSL runs GCM twice as fast, and without it half as fast."""
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         return modes.GCM(bytes(12))

@@ -53,6 +53,7 @@ LAYERS = {
     "rms norm": (lambda: nn.RMSNorm(4), (3, 4)),
     "group norm": (lambda: nn.GroupNorm(2, 6), (6, 3, 2)),
     "group norm, flat": (lambda: nn.GroupNorm(2, 6), (6,)),
+    "group norm, one channel": (lambda: nn.GroupNorm(1, 1), (1, 5)),
     "group norm, plain": (lambda: nn.GroupNorm(2, 6, affine=False), (6, 3)),
     "instance norm": (lambda: nn.InstanceNorm2d(3, affine=True), (3, 4, 4)),
     "batch norm in eval": (lambda: nn.BatchNorm2d(3).eval(), (3, 4, 4)),
