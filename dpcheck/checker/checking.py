@@ -143,6 +143,11 @@ def _check(
         report = report_for(facts.engine, by_engine, facts.fallback_place, route)
         if inspect is not None:
             inspect(facts, by_engine)
+        if report.ok and facts.causes.measured.is_put_down_to_chance:
+            assumptions.append(
+                "some random draws, as NumPy's are, cannot be held still for each sample, so it went "
+                "unchecked whether a sample's gradient depends on its place in the batch"
+            )
         if isinstance(facts, WeightlessFacts):
             assumptions += facts.caveats(report)
         elif facts.engine.uses_hooks and report.ok and opacus_step.caveat():

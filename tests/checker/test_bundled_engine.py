@@ -209,7 +209,9 @@ HARMLESS = {
 @pytest.mark.parametrize("name", HARMLESS)
 def test_compared_without_a_false_alarm(name, make_model):
     report = check(make_model(), HARMLESS[name]())
-    assert report.ok and not report.assumptions, str(report)
+    assert report.ok, str(report)
+    of_chance = ["cannot be held still" in assumption for assumption in report.assumptions]
+    assert of_chance == ([True] if name in ("numpy", "numpy generator") else []), str(report)
 
 
 @pytest.mark.slow

@@ -43,6 +43,10 @@ class Separability:
         return self.interacts or (self.gap is not None and self.repeatable and self.growth is None)
 
     @property
+    def is_put_down_to_chance(self) -> bool:
+        return self.gap is not None and not self.repeatable and self.faultless
+
+    @property
     def faultless(self) -> bool:
         return not self.coupled and self.growth is None
 

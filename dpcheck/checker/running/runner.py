@@ -59,7 +59,7 @@ class Runner:
         self._narrowest = min((p.element_size() for p in self.parameters.values()), default=4)
         self.wide = self._is_autocast_off = False
         self.uses_torch_randomness = True
-        self.uses_foreign_randomness = False
+        self.foreign_draws = randomness.ForeignDraws()
         self._draws: dict[tuple[int, bool, bool], tuple[Batch, randomness.BatchDraws]] = {}
         generator = torch.Generator().manual_seed(0)
         self._nudged = [
@@ -143,7 +143,7 @@ class Runner:
 
     def repeatable(self, batch: Batch) -> bool:
         """Tell whether a sample has had the same randomness alone as in `batch`."""
-        return self.draws(batch).repeatable and not self.uses_foreign_randomness
+        return self.draws(batch).repeatable and self.foreign_draws.are_shared
 
     @contextlib.contextmanager
     def pinned(self, batch: Batch, rows: Sequence[int] | None = None) -> Iterator[Batch]:
