@@ -134,19 +134,22 @@ def _check(
         if passes.left_out:
             assumptions.append(f"{count(passes.left_out, 'more path')} that later passes take went unchecked")
         by_engine = findings_by_engine(facts, facts.engine, options.ignored)
+        by_chance = facts.causes.measured.is_put_down_to_chance
         for number, later in runners_before(passes.numbers, runner, first):
-            found = findings_by_engine(gather(later, first.batch), facts.engine, options.ignored)
+            of_later = gather(later, first.batch)
+            found = findings_by_engine(of_later, facts.engine, options.ignored)
             by_engine = with_later_pass(by_engine, found, number)
+            by_chance |= of_later.causes.measured.is_put_down_to_chance
         runner.reset()
         # The bundled engine takes no packed batch, so no help offers it.
         route = None if subject.packed else options.route
         report = report_for(facts.engine, by_engine, facts.fallback_place, route)
         if inspect is not None:
             inspect(facts, by_engine)
-        if report.ok and facts.causes.measured.is_put_down_to_chance:
+        if report.ok and by_chance:
             assumptions.append(
-                "some random draws, as NumPy's are, cannot be held still for each sample, so it went "
-                "unchecked whether a sample's gradient depends on its place in the batch"
+                "the loss makes random draws that cannot be repeated for a sample alone, so a fault can pass "
+                "for chance. Draw them with torch, for the whole batch at once"
             )
         if isinstance(facts, WeightlessFacts):
             assumptions += facts.caveats(report)

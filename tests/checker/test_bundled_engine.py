@@ -210,7 +210,7 @@ HARMLESS = {
 def test_compared_without_a_false_alarm(name, make_model):
     report = check(make_model(), HARMLESS[name]())
     assert report.ok, str(report)
-    of_chance = ["cannot be held still" in assumption for assumption in report.assumptions]
+    of_chance = ["can pass for chance" in assumption for assumption in report.assumptions]
     assert of_chance == ([True] if name in ("numpy", "numpy generator") else []), str(report)
 
 

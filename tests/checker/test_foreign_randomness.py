@@ -10,6 +10,11 @@ from torch import nn
 
 import dpcheck
 
+
+def child():
+    return numpy.random.default_rng(numpy.random.randint(2**31))
+
+
 HELD = numpy.random.default_rng(0)
 SHARED = {
     "a coin": lambda h: h * 2 if random.random() < 0.5 else h,
@@ -19,6 +24,14 @@ SHARED = {
 FOR_EACH_SAMPLE = {
     "noise": lambda h: h + 0.1 * torch.from_numpy(numpy.random.randn(*h.shape)).float(),
     "a scale for each": lambda h: h * torch.tensor([[1 + random.random()] for _ in range(len(h))]),
+    "a generator that one draw seeds": lambda h: h * torch.tensor(child().random(h.shape)).float(),
+    "coins from one word": lambda h: (
+        h * (1 + torch.as_tensor(numpy.random.randint(2, size=(len(h), 1), dtype=bool)))
+    ),
+    "numbers that make no tensor": lambda h: torch.stack([row * (1 + random.random()) for row in h]),
+    "on a path that a later pass takes": lambda h: (
+        h * torch.tensor(HELD.random(h.shape)).float() if random.random() < 0.5 else h
+    ),
     "both kinds": lambda h: h * random.random() + torch.from_numpy(HELD.random(h.shape)).float(),
 }
 
@@ -43,7 +56,7 @@ def report_of(draw, *, codes_the_rows):
 
 
 def owns_up(report):
-    return any("its place in the batch" in assumption for assumption in report.assumptions)
+    return any("can pass for chance" in assumption for assumption in report.assumptions)
 
 
 @pytest.mark.parametrize("codes_the_rows", [False, True])
@@ -58,3 +71,11 @@ def test_a_draw_that_all_samples_share_hides_nothing(name, codes_the_rows):
 def test_draws_for_each_sample_are_no_fault_and_the_report_says_what_they_hide(name):
     report = report_of(FOR_EACH_SAMPLE[name], codes_the_rows=False)
     assert report.ok and owns_up(report), str(report)
+
+
+@pytest.mark.parametrize("is_heads", [False, True])
+def test_a_fault_behind_a_coin_is_found_whichever_side_comes_first(is_heads):
+    def draw(h):
+        return h + torch.arange(len(h))[:, None].sin() if (random.random() < 0.5) == is_heads else h
+
+    assert [finding.code for finding in report_of(draw, codes_the_rows=False).findings] == ["DP202"]

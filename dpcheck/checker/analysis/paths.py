@@ -52,7 +52,7 @@ class LaterPasses:
 
 def find_later_passes(runner: Runner, run: Run, *, small: bool) -> LaterPasses:
     draws = any(op.draws and op.name not in ("bernoulli", "native_dropout") for op in run.trace.ops)
-    if not (run.writes or draws or runner.foreign_draws.are_made):
+    if not (run.writes or draws or runner.uses_foreign_randomness):
         return LaterPasses()
     runner.reset()
     seen: dict[tuple[object, ...], int] = {}

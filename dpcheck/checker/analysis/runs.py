@@ -10,6 +10,7 @@ from torch import Tensor
 from dpcheck.checker.analysis.coupling import Coupling, find_coupling
 from dpcheck.checker.analysis.gradient_flow import GradientFlow, UnhookedUse, follow_gradients
 from dpcheck.checker.analysis.sizes import LARGEST_GUESS, chunk_sizes, first_batches, is_small, of_size
+from dpcheck.checker.running import randomness
 from dpcheck.checker.running.failures import Failure
 from dpcheck.checker.running.gradients import Gradients
 from dpcheck.checker.running.runner import Runner
@@ -25,6 +26,7 @@ from dpcheck.tracing.batches import Batch, read_batch
 from dpcheck.tracing.graph import ModuleCall, Trace
 from dpcheck.tracing.module_calls import ModuleCalls, settle_evidence
 from dpcheck.tracing.recorder import Recorder, TooManyOpsError
+from dpcheck_engine._base.values import same
 
 
 @dataclass(eq=False)
@@ -92,8 +94,9 @@ def record_run(runner: Runner, batch: Batch, plan: list[Hooked], max_ops: int) -
 
         use.node.register_hook(hook)
 
+    generators = runner.snapshot.reach.generators
+    foreign_state = randomness.foreign_random_state(generators)
     with (
-        runner.foreign_draws.of_pass(batch.size, runner.snapshot.reach.generators),
         writes_of_pass(runner) as find_writes,
         torch_internals.reentrant_checkpoints_inlined(),
         runner.pinned(batch) as part,
@@ -109,6 +112,7 @@ def record_run(runner: Runner, batch: Batch, plan: list[Hooked], max_ops: int) -
                     keep_share(use)
             gradient = _backward(runner, loss, recorder.trace)
         writes = find_writes(recorder.trace)
+    runner.uses_foreign_randomness |= not same(foreign_state, randomness.foreign_random_state(generators))
     trace = recorder.trace
     settle_evidence(trace)
     penalty, unhooked = Gradients(shares[True]), Gradients(shares[False])

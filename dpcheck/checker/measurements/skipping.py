@@ -65,7 +65,7 @@ def find_skips(runner: Runner, runs: list[Run]) -> dict[str, Stack]:
     ]
     batch = draws[0][0] if draws else runs[0].batch
     ends: list[float | None] = list(_ENDS) if draws else []
-    if runner.foreign_draws.are_made or any(name not in _FORCED for _, name in draws):
+    if runner.uses_foreign_randomness or any(name not in _FORCED for _, name in draws):
         is_cheap = is_small(runner, batch) and len(runs[0].trace.ops) < _CHEAP_OPS
         ends += [None] * (_TRIES_IF_CHEAP if is_cheap else _TRIES)
     passes = []

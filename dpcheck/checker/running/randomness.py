@@ -42,28 +42,22 @@ def torch_random_state() -> list[Any]:
     return list(map(state_of, _default_generators()))
 
 
-class ForeignDraws:
-    """Draws from Python's and NumPy's generators, which no mode sees, and so none can deal out."""
+def foreign_random_state(held: Sequence[Any]) -> list[Any]:
+    """Return the states of the generators whose draws no mode sees: Python's and NumPy's."""
+    return [state_of(each) for each in (*global_generators(), *held) if not isinstance(each, torch.Generator)]
+
+
+class FromOutside(DispatchMode):
+    """Keeps the tensors that are made of Python's or NumPy's numbers, whichever generator drew them."""
 
     def __init__(self) -> None:
-        self.are_made = False
-        self._sizes: set[int] = set()
-        self._ends: list[list[Any]] = []
+        super().__init__()
+        self.tensors: list[Tensor] = []
 
-    @contextlib.contextmanager
-    def of_pass(self, size: int, held: Sequence[Any]) -> Iterator[None]:
-        """Every pass must start from the same state."""
-        generators = [each for each in (*global_generators(), *held) if not isinstance(each, torch.Generator)]
-        start = list(map(state_of, generators))
-        yield
-        self._sizes.add(size)
-        self._ends.append(list(map(state_of, generators)))
-        self.are_made |= self._ends[-1] != start
-
-    @property
-    def are_shared(self) -> bool:
-        """Whether batches of every size draw as many, as of one coin. A sample alone then gets the same."""
-        return not self.are_made or (len(self._sizes) > 1 and all(end == self._ends[0] for end in self._ends))
+    def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.lift_fresh.default:
+            self.tensors.append(args[0].clone())
+        return func(*args, **(kwargs or {}))
 
 
 def current_site() -> Frame | None:

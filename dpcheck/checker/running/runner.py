@@ -59,7 +59,7 @@ class Runner:
         self._narrowest = min((p.element_size() for p in self.parameters.values()), default=4)
         self.wide = self._is_autocast_off = False
         self.uses_torch_randomness = True
-        self.foreign_draws = randomness.ForeignDraws()
+        self.uses_foreign_randomness = False
         self._draws: dict[tuple[int, bool, bool], tuple[Batch, randomness.BatchDraws]] = {}
         generator = torch.Generator().manual_seed(0)
         self._nudged = [
@@ -143,7 +143,24 @@ class Runner:
 
     def repeatable(self, batch: Batch) -> bool:
         """Tell whether a sample has had the same randomness alone as in `batch`."""
-        return self.draws(batch).repeatable and self.foreign_draws.are_shared
+        return self.draws(batch).repeatable and not self._has_own_foreign_draws(batch)
+
+    def _has_own_foreign_draws(self, batch: Batch) -> bool:
+        """Such draws cannot be dealt out. Those that serve a whole batch, as one coin does, need not be."""
+        if not self.uses_foreign_randomness:
+            return False
+
+        def marks(rows: list[int] | None) -> list[Any]:
+            self.reset()
+            with self.pinned(batch, rows) as part, randomness.FromOutside() as outside:
+                self.loss(part)
+            return [randomness.foreign_random_state(self.snapshot.reach.generators), outside.tensors]
+
+        try:
+            together = marks(None)
+            return not all(same(together, marks([row])) for row in range(batch.size))
+        except (Exception, SystemExit):
+            return True  # A loss that fails on a sample alone is reported by itself.
 
     @contextlib.contextmanager
     def pinned(self, batch: Batch, rows: Sequence[int] | None = None) -> Iterator[Batch]:
