@@ -16,8 +16,6 @@ from dpcheck_engine._fast.rules.registry import rule
 _FEW_POSITIONS = 16
 # Kernels for weight gradients vectorise over the input's channels, and waste their width on this few.
 _FEW_CHANNELS = 4
-# Up to this many values, a layer's real gradients take too little memory to matter.
-_SMALL_FILTERS = 1 << 15
 # oneDNN's direct kernel for AVX2 takes a wider filter than this with a stride or with padding, not both.
 _WIDEST_FILTER = 7
 
@@ -62,7 +60,7 @@ def _weight_gradient(group: Group, grad: Tensor, input: Tensor, weight: Tensor, 
         # A transposed convolution's weight gradient is a plain one's, with the two sides exchanged.
         sides = (input, grad) if transposed else (grad, input)
         part = Patches(sides[0], sides[1], tuple(weight.shape[2:]), *steps)
-        if group.defers and weight.is_floating_point() and _worth_deferring(part):
+        if group.defers and weight.is_floating_point() and worth_deferring(*part.sizes):
             group.borrow(grad, input)
             return group.defer([part], weight.shape, weight)
         if _worth_unfolding(part):
@@ -75,13 +73,6 @@ def _in_any_layout(group: Group, rows: Tensor, weight: Tensor) -> PerSample:
     if group.defers and weight.is_leaf and weight.requires_grad:
         return group.defer([Dense(rows)], weight.shape, weight)
     return group.fresh(rows)
-
-
-def _worth_deferring(part: Patches) -> bool:
-    """On a CPU, small Gram matrices and the unfolding for them take about twice their arithmetic's time."""
-    positions, height, width = part.sizes
-    is_small = part.grad.is_cpu and height * width <= _SMALL_FILTERS
-    return worth_deferring(2 * positions if is_small else positions, height, width)
 
 
 def _worth_unfolding(part: Patches) -> bool:

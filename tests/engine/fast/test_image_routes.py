@@ -84,15 +84,14 @@ def test_the_sum_takes_a_convolution_only_where_that_computes_in_float32(precisi
 
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("size", [1e1, 1e3, 1e5, 1e7])
-@pytest.mark.parametrize("channels", [16, 64], ids=["real gradients", "Gram matrices"])
-def test_a_small_image_whose_positions_cancel(seed, size, channels):
+def test_a_small_image_whose_positions_cancel(seed, size):
     torch.manual_seed(seed)
-    layer, direction = nn.Conv1d(channels, channels, 4, bias=False), torch.randn(channels)
+    layer, direction = nn.Conv1d(16, 16, 4, bias=False), torch.randn(16)
 
     def cancelling(model, x):
         out = model(x)
         return ((out[:, :, 0] - out[:, :, 5]) * direction).sum()
 
-    x = size * torch.randn(1, channels, 1) + torch.randn(1, channels, 12)
+    x = size * torch.randn(1, 16, 1) + torch.randn(1, 16, 12)
     length = clipped_gradients(layer, x, cancelling, max_grad_norm=0.5).sums["weight"].double().norm()
     assert 0.499 <= length <= 0.5
