@@ -2,10 +2,8 @@
 
 import contextlib
 import copy
-import ctypes
 import dataclasses
 import gc
-import sys
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -19,6 +17,7 @@ from dpcheck.checker.analysis.sizes import is_small
 from dpcheck.checker.facts import Facts
 from dpcheck.checker.places import Places
 from dpcheck.checker.running.failures import Failure
+from dpcheck.checker.running.heap import hand_back_free_memory
 from dpcheck.checker.running.runner import Runner
 from dpcheck.checker.running.trial_runs import lazy_names, size_lazy_layers
 from dpcheck.checker.subject import Options, Subject
@@ -56,14 +55,8 @@ def check_subject(
     if sum(parameter.numel() for parameter in parameters) > _WORTH_COLLECTING:
         # The graph is full of cycles, and training is about to need the memory that they hold.
         gc.collect()
-    _hand_back_free_memory()
+    hand_back_free_memory()
     return report
-
-
-def _hand_back_free_memory() -> None:
-    """glibc keeps what was freed, in pieces of the check's sizes, which training could only partly reuse."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def _check(

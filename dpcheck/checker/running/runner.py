@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from dpcheck.checker.running import randomness
 from dpcheck.checker.running.gradients import Gradients
+from dpcheck.checker.running.heap import hand_back_free_memory
 from dpcheck.checker.running.snapshot import FullSnapshot
 from dpcheck.checker.subject import LossFunction
 from dpcheck.diagnostics.errors import CannotCheckError
@@ -32,6 +33,7 @@ from dpcheck_engine._base.values import same
 _NEARLY_ZERO, _NUDGE = 1e-4, 0.05
 _LARGE_MODEL = 1 << 23
 _NARROW_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_BATCHED_RANKS = {torch.conv1d: 3, torch.conv2d: 4, torch.conv3d: 5}
 
 
 class Runner:
@@ -101,6 +103,7 @@ class Runner:
 
     @contextlib.contextmanager
     def in_float64(self) -> Iterator[None]:
+        hand_back_free_memory()  # These passes are the check's largest.
         default, self.wide = torch.get_default_dtype(), True
         torch.set_default_dtype(torch.float64)
         try:
@@ -240,4 +243,13 @@ class _StayWide(TorchFunctionMode):
 
         if func in (Tensor.float, Tensor.half, Tensor.bfloat16):
             func = Tensor.double
-        return func(*map(widen, args), **{name: widen(value) for name, value in (kwargs or {}).items()})
+        args, kwargs = [*map(widen, args)], {name: widen(value) for name, value in (kwargs or {}).items()}
+        # Expanded weights, a subclass, need their whole batch.
+        if args and set(types) <= {Tensor} and _unfolds_many_images(func, args[0]):
+            return torch.cat([func(image, *args[1:], **kwargs) for image in args[0].split(1)])
+        return func(*args, **kwargs)
+
+
+def _unfolds_many_images(func: Any, input: Any) -> bool:
+    """In float64, a CPU's convolution unfolds all its images at once, which takes many times their memory."""
+    return func in _BATCHED_RANKS and input.is_cpu and input.ndim == _BATCHED_RANKS[func] and len(input) > 1
