@@ -19,7 +19,6 @@ import torch
 from torch import Tensor
 
 from dpcheck_engine._base import generators, internals
-from dpcheck_engine._base.cipher import Expander
 from dpcheck_engine._base.internals import aten
 from dpcheck_engine._base.nested import tensors_in
 
@@ -27,7 +26,7 @@ _FILLS = {aten.bernoulli_.float, aten.uniform_.default, aten.normal_.default}
 _FACTORIES = {aten.rand.default: aten.uniform_, aten.randn.default: aten.normal_}
 _LIKE = {aten.rand_like.default: aten.uniform_, aten.randn_like.default: aten.normal_}
 # Small draws are made for a block of samples in one call, of up to this many values.
-_HOST_BLOCK, _CIPHER_BLOCK, _DEVICE_BLOCK = 1 << 15, 1 << 18, 1 << 22
+_HOST_BLOCK, _DEVICE_BLOCK = 1 << 15, 1 << 22
 _HOST = torch.device("cpu")
 
 
@@ -173,24 +172,21 @@ class Draw:
         return None
 
     def _fill(self, rows: Tensor, op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        shape, done = tuple(rows.shape[1:]), 0
-        expander = Expander() if _is_host_mask(rows, op, args, kwargs) else None
-        values = _CIPHER_BLOCK if expander else _HOST_BLOCK if rows.is_cpu else _DEVICE_BLOCK
+        shape = tuple(rows.shape[1:])
+        values = _HOST_BLOCK if rows.is_cpu else _DEVICE_BLOCK
         width = max(1, min(self._size, values // max(1, math.prod(shape))))
+        done, name = 0, str(op)
+        is_dropout = (
+            op is aten.bernoulli_.float and rows.is_cpu and rows.dtype is torch.float32 and not kwargs
+        )
+        # An outer mode may be there to fix the mask.
+        op = _bernoulli if is_dropout and not internals.has_dispatch_mode() else op
         for block, members in itertools.groupby(self._samples, lambda sample: sample // width):
             places = [sample % width for sample in members]
             target = rows[done : done + len(places)]
             done += len(places)
-            # Indexing by a list copies it to the device, and waits for all that is queued there.
-            run = range(places[0], places[-1] + 1)
-            chosen = slice(run.start, run.stop) if places == list(run) else places
             # Samples on different branches must not read the same numbers in different layouts.
-            key = (self._key, block, str(op), shape, rows.dtype)
-            if expander:
-                count = max(places) + 1
-                bits = expander.integers(_digest(key, 32), count * math.prod(shape), torch.int32)
-                target.copy_(bits.view(count, *shape)[chosen].lt_(int(args[0] * 2**32) - 2**31))
-                continue
+            key = (self._key, block, name, shape, rows.dtype)
             if width == 1:
                 self._generator.manual_seed(_seed(key))
             else:
@@ -199,15 +195,16 @@ class Draw:
             if len(places) == width and target.is_contiguous():
                 op(target, *args, **kwargs)
             else:
+                # Indexing by a list copies it to the device, and waits for all that is queued there.
+                run = range(places[0], places[-1] + 1)
+                chosen = slice(run.start, run.stop) if places == list(run) else places
                 target.copy_(op(rows.new_empty(width, *shape), *args, **kwargs)[chosen])
         return rows
 
 
-def _is_host_mask(rows: Tensor, op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Tell whether this is dropout's draw on a CPU, where a cipher is many times faster than torch."""
-    is_mask = op is aten.bernoulli_.float and bool(args) and 0 < args[0] < 1 and not kwargs
-    # An outer mode may be there to fix the mask.
-    return is_mask and rows.is_cpu and rows.numel() > 0 and not internals.has_dispatch_mode()
+def _bernoulli(target: Tensor, p: float = 0.5) -> Tensor:
+    """On a CPU this takes about half the time of `bernoulli_`, which draws 64 bits for each value."""
+    return target.uniform_().lt_(p)
 
 
 def given_generator(args: Any, kwargs: dict[str, Any]) -> torch.Generator | None:
@@ -215,11 +212,7 @@ def given_generator(args: Any, kwargs: dict[str, Any]) -> torch.Generator | None
 
 
 def _seed(*key: Any) -> int:
-    return int.from_bytes(_digest(key, 8)) >> 1
-
-
-def _digest(key: Any, size: int) -> bytes:
-    return hashlib.blake2b(repr(key).encode(), digest_size=size).digest()
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
 
 
 def _seeds(generator: torch.Generator) -> list[int]:

@@ -203,7 +203,7 @@ def test_a_mask_of_any_dtype_and_rate(run, dtype, rate):
 
 
 def test_masks_differ_between_blocks_of_samples_and_between_layers(run, monkeypatch):
-    monkeypatch.setattr(randomness, "_CIPHER_BLOCK", 3 * 64)
+    monkeypatch.setattr(randomness, "_HOST_BLOCK", 3 * 64)
 
     def loss(model, x):
         return model(x).sum(), torch.stack([F.dropout(x), F.dropout(x)], 1)
